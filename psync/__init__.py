@@ -1,0 +1,1 @@
+"""rsync's command line, at the speed of the link."""

@@ -1,0 +1,7 @@
+"""rsync's filter rules."""
+
+from typing import NamedTuple
+
+
+class Rule(NamedTuple):
+    text: bytes

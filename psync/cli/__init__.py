@@ -1,0 +1,1 @@
+"""Flags to options; events to progress, lines and JSON; errors to exit codes."""

@@ -1,0 +1,1 @@
+"""One run: compare, plan, schedule, finish."""

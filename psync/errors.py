@@ -1,0 +1,39 @@
+"""Exit codes, and the error that stops a run."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    """rsync's exit codes, and psync's own from 75 on."""
+
+    OK = 0
+    USAGE = 1
+    SELECTION = 3  # the destination cannot be used as named
+    UNSUPPORTED = 4  # this server or engine cannot do what was asked
+    FILE_IO = 11
+    PROTOCOL = 12
+    INTERRUPTED = 20
+    PARTIAL = 23
+    VANISHED = 24
+    GUARD = 25
+    TIMEOUT = 30
+    CONNECT_TIMEOUT = 35
+    BUSY = 75
+    STOPPED = 76  # the time to stop came; the next run resumes
+    SSH = 255
+
+
+class PsyncError(Exception):
+    """Stops the run. The message names the cause and the fix."""
+
+    def __init__(self, code: Exit, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class LinkLost(PsyncError):
+    """A connection or lane failed in a way that trying again may cure."""

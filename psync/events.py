@@ -1,0 +1,114 @@
+"""What a run reports. The progress bar, itemized lines, JSON and history all read this one stream."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntFlag
+from typing import Literal
+
+
+class Diff(IntFlag):
+    """How an entry differs from its copy: the letters of rsync's itemized output."""
+
+    NONE = 0
+    NEW = 1  # +++++++++
+    CONTENT = 2  # c: a checksum, a link's target or a device's number
+    SIZE = 4  # s
+    TIME = 8  # t
+    TIME_NOW = 16  # T
+    PERMS = 32  # p
+    OWNER = 64  # o
+    GROUP = 128  # g
+    ACL = 256  # a
+    XATTR = 512  # x
+
+
+# In rsync's letters: send is < or >, create is c, link is h, touch is a dot, delete is *deleting.
+Action = Literal["send", "create", "link", "touch", "delete", "list"]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """An entry was changed, or would be in a dry run. `path` is relative to the transfer; its top is b"."."""
+
+    action: Action
+    path: bytes
+    mode: int  # st_mode, with the kind
+    diff: Diff = Diff.NONE
+    size: int = 0
+    mtime_ns: int = 0
+    uid: int = 0
+    gid: int = 0
+    target: bytes | None = None  # of a symlink; or, for "link", the path that it is a hard link to
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """By `level`: an error leads to exit 23 and a vanished file to 24. A warning or a notice is always shown,
+    an info on a terminal or with -v, a tuning decision with -vv. `text` is not yet escaped for a terminal."""
+
+    level: Literal["error", "vanished", "warning", "notice", "info", "tuning"]
+    text: str
+    path: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Sent a few times a second. The totals grow until `planned`."""
+
+    bytes_done: int
+    bytes_total: int
+    files_done: int
+    files_total: int
+    lanes: int
+    planned: bool
+
+
+Event = Change | Message | Progress
+
+
+@dataclass(frozen=True)
+class Listener:
+    on_event: Callable[[Event], None]
+    wants_changes: bool = False  # a Change per entry costs time, so it is made only on request
+
+
+@dataclass
+class Counts:
+    """Entries by kind."""
+
+    files: int = 0
+    dirs: int = 0
+    symlinks: int = 0
+    devices: int = 0
+    specials: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.files + self.dirs + self.symlinks + self.devices + self.specials
+
+
+@dataclass
+class Summary:
+    """The outcome of a run. In a dry run the counts say what would happen."""
+
+    found: Counts
+    created: Counts
+    deleted: Counts
+    exit_code: int = 0
+    error: str | None = None  # why the run stopped early
+    errors: int = 0
+    vanished: int = 0
+    files_transferred: int = 0
+    total_bytes: int = 0  # the size of the source
+    transferred_bytes: int = 0  # the size of the files transferred
+    literal_bytes: int = 0  # of those, what had to be sent
+    matched_bytes: int = 0  # and what the destination already had
+    space_needed: int = 0  # growth of the destination before any deletion
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    seconds: float = 0.0
+    plan_seconds: float = 0.0
+    engine: str = "native"
+    lanes: int = 0  # the most at one time
+    logins: int = 0
+    limit: str | None = None  # what limited the speed, with its figures

@@ -1,0 +1,1 @@
+"""Named jobs: their file, order, hooks, snapshots and status."""

@@ -1,0 +1,1 @@
+"""ssh settings, logins and byte streams."""

@@ -1,0 +1,125 @@
+"""What a run is asked to do. Fields carry the names and meanings of rsync's long flags."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from psync.agent.filters import Rule
+
+Engine = Literal["auto", "native", "rsync", "sftp"]
+
+
+@dataclass(frozen=True)
+class Location:
+    """One path argument. `path` is as typed, trailing slash and all; an empty remote path is the home directory."""
+
+    path: bytes
+    host: str | None = None
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class SshOptions:
+    rsh: tuple[str, ...] = ()  # -e or RSYNC_RSH, split into words
+    identity: str | None = None
+    port: int | None = None
+    contimeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Share:
+    """A limit given as a count of files, or as a percentage of them."""
+
+    amount: float
+    percent: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    # Choosing
+    recursive: bool = False
+    dirs: bool = False
+    relative: bool = False
+    implied_dirs: bool = True
+    files_from: tuple[bytes, ...] | None = None  # the list's entries
+    rules: tuple[Rule, ...] = ()
+    one_file_system: bool = False
+    prune_empty_dirs: bool = False
+    checksum: bool = False
+    update: bool = False
+    ignore_times: bool = False
+    size_only: bool = False
+    modify_window: int = 0
+    existing: bool = False
+    ignore_existing: bool = False
+    max_size: int | None = None
+    min_size: int | None = None
+
+    # Keeping
+    links: bool = False
+    perms: bool = False
+    executability: bool = False
+    times: bool = False
+    omit_dir_times: bool = False
+    omit_link_times: bool = False
+    owner: bool = False
+    group: bool = False
+    numeric_ids: bool = False
+    devices: bool = False
+    specials: bool = False
+    hard_links: bool = False
+    acls: bool = False
+    xattrs: bool = False
+    sparse: bool = False
+    fake_super: bool = False  # on this machine's ends
+    remote_fake_super: bool = False  # -M--fake-super
+    chmod: str = ""  # every --chmod, joined with commas
+    chown_user: str | None = None
+    chown_group: str | None = None
+
+    # Links
+    copy_links: bool = False
+    copy_dirlinks: bool = False
+    keep_dirlinks: bool = False
+    safe_links: bool = False
+    copy_unsafe_links: bool = False
+    link_dest: tuple[bytes, ...] = ()
+
+    # Deleting, and its guards
+    delete: Literal["before", "during", "after"] | None = None  # --delete and --delete-delay are "after"
+    delete_excluded: bool = False
+    force: bool = False
+    ignore_errors: bool = False
+    max_delete: int | None = None
+    max_change: Share | None = None
+    allow_empty_source: bool = False
+    require_mount: bool = False
+    accept_mount_change: bool = False
+    remove_source_files: bool = False
+
+    # Writing
+    dry_run: bool = False
+    list_only: bool = False
+    mkpath: bool = False
+    backup: bool = False
+    backup_dir: bytes | None = None
+    suffix: bytes = b"~"  # empty by default under --backup-dir
+    inplace: bool = False
+    partial_dir: bytes | None = None
+    delay_updates: bool = False
+    whole_file: bool | None = None  # None: decided by measurement
+    fsync: bool = True
+
+    # Moving
+    engine: Engine = "auto"
+    workers: int | None = None  # a fixed number of lanes
+    max_connections: int | None = None
+    bwlimit: int | None = None  # bytes a second
+    compress: bool = True
+    nice: bool = False
+    direct: bool = False
+    direct_ports: tuple[int, int] | None = None
+    timeout: float | None = 300.0  # seconds without a sign of life; None waits for ever
+    ssh: SshOptions = field(default_factory=SshOptions)
+    remote_python: str | None = None
+    rsync_path: str | None = None
+    sudo: bool = False

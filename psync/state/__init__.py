@@ -1,0 +1,1 @@
+"""What psync remembers between runs, in the XDG state folder."""

@@ -1,0 +1,1 @@
+"""Measurements in, connections and channels out. No I/O and no clock."""
