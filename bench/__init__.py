@@ -1,0 +1,1 @@
+"""psync's benchmark. Start it with bench/run; docs/performance.md has the method."""
