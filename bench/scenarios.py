@@ -1,0 +1,113 @@
+"""What is raced, and the target that psync is held to in each race."""
+
+from dataclasses import dataclass
+
+from .hosts import Link
+
+
+@dataclass(frozen=True)
+class Target:
+    """`tool`'s `figure` is at most `factor` times the best peer's, plus `slack`. With no peers, at most `slack`."""
+
+    tool: str
+    factor: float
+    peers: tuple[str, ...]
+    figure: str = "seconds"
+    slack: float = 0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    about: str
+    link: Link
+    data: str
+    targets: list[Target]
+    context: tuple[str, ...] = ()  # peers that no target needs
+    direction: str = "push"
+    before: str | None = None  # the data set that the destination starts as
+    written_mib: int = 0  # about how much a run writes
+
+    @property
+    def needed(self):
+        return list(dict.fromkeys(name for target in self.targets for name in (target.tool, *target.peers)))
+
+
+FAR, THIN, LAN = Link(150, 1000), Link(150, 100), Link()
+
+SCENARIOS = {
+    "far-big": Scenario(
+        "One 1 GiB file, pushed",
+        FAR,
+        "big",
+        [Target("psync", 0.7, ("syq-bbr",)), Target("psync-sftp", 0.85, ("syq-bbr",))],
+        context=("rsync",),
+        written_mib=1024,
+    ),
+    "far-pull": Scenario(
+        "One 1 GiB file, pulled", FAR, "big", [Target("psync", 0.75, ("syq-bbr",))], direction="pull", written_mib=1024
+    ),
+    "far-tree": Scenario(
+        "The Linux source",
+        FAR,
+        "tree",
+        [Target("psync", 0.65, ("rsync-list",)), Target("psync-rsync", 0.9, ("rsync-z",))],
+        context=("syq",),
+        written_mib=1600,
+    ),
+    "idle": Scenario(
+        "The Linux source, nothing changed",
+        THIN,
+        "tree",
+        [Target("psync", 0.8, ("rsync-list",))],
+        context=("rsync-z", "syq"),
+        before="tree",
+    ),
+    "lossy": Scenario(
+        "One 256 MiB file", Link(100, 300, 0.5), "medium", [Target("psync", 0.75, ("syq-bbr",))], written_mib=256
+    ),
+    "one-file": Scenario(
+        "One 4 KiB file",
+        FAR,
+        "small",
+        [Target("psync", 1, ("rsync",), slack=0.5), Target("psync", 0, (), "logins", slack=1)],
+    ),
+    "verify": Scenario(
+        "Verifying the Linux source",
+        FAR,
+        "tree",
+        [Target("psync-verify", 0.6, ("rsync-anc",))],
+        context=("rsync-anc-list",),
+        before="tree",
+    ),
+    "local-tree": Scenario(
+        "The Linux source",
+        LAN,
+        "tree",
+        [Target("psync", 0.6, ("rsync", "syq"))],
+        context=("cp",),
+        direction="local",
+        written_mib=1600,
+    ),
+    "lan-tree": Scenario(
+        "The Linux source", LAN, "tree", [Target("psync", 0.8, ("rsync-gcm", "syq"))], written_mib=1600
+    ),
+    "lan-big": Scenario(
+        "One 4 GiB file",
+        LAN,
+        "huge",
+        [Target("psync", 0.9, ("syq-ssh",)), Target("psync-direct", 0.95, ("syq",))],
+        context=("rsync-gcm",),
+        written_mib=4096,
+    ),
+    "idle-1m": Scenario(
+        "A million files, nothing changed", THIN, "million", [Target("psync", 0.7, ("rsync-list",))], before="million"
+    ),
+    "nightly": Scenario(
+        "A day's changes to 2.9 GB",
+        THIN,
+        "office-next-day",
+        [Target("psync", 0.4, ("rsync-list",)), Target("psync", 0.08, ("rsync-list",), "wire_mb")],
+        before="office",
+        written_mib=1600,
+    ),
+}

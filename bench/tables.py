@@ -1,0 +1,161 @@
+"""Measured results as Markdown tables."""
+
+from . import kills
+from .results import median
+from .scenarios import SCENARIOS
+
+UNITS = {"seconds": "{:.2f} s", "wire_mb": "{:,.1f} MB", "logins": "{:g} login(s)"}
+GRID_TARGET, KILLS_TARGET, MEMORY_TARGET_MB = 1.1, 1.5, 250
+
+
+def table(header, rows):
+    if not rows:
+        return ""
+    rows = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def verdict(met):
+    return "yes" if met else "**no**"
+
+
+def trouble(run):
+    return f"unfinished at {run['seconds']:.0f} s" if run["status"] == "stopped" else run["status"].partition(":")[0]
+
+
+def races(results):
+    return [(name, scenario, results[name]["figures"]) for name, scenario in SCENARIOS.items() if name in results]
+
+
+def setting(scenario):
+    return f"{scenario.about}; {'local' if scenario.direction == 'local' else scenario.link}"
+
+
+def target_row(target, figures):
+    show = UNITS[target.figure].format
+    ours = median(figures[target.tool], target.figure)
+    shown = trouble(figures[target.tool][-1]) if ours is None else show(ours)
+    if not target.peers:
+        return [shown, "", "", show(target.slack), verdict(ours is not None and ours <= target.slack)]
+    goal = f"+{target.slack} s" if target.slack else target.factor
+    peers = {peer: median(figures.get(peer), target.figure) for peer in target.peers}
+    if missing := [f"`{peer}`" for peer, figure in peers.items() if figure is None]:
+        return [shown, "no figure for " + ", ".join(missing), "", goal, "unknown"]
+    best = min(peers, key=peers.get)
+    ratio = "" if ours is None else f"{ours - peers[best]:+.2f} s" if target.slack else f"{ours / peers[best]:.3f}"
+    met = ours is not None and ours <= target.factor * peers[best] + target.slack
+    return [shown, f"`{best}` {show(peers[best])}", ratio, goal, verdict(met)]
+
+
+def targets(results):
+    rows = [
+        [f"`{name}`", f"`{target.tool}`", *target_row(target, figures)]
+        for name, scenario, figures in races(results)
+        for target in scenario.targets
+        if target.tool in figures
+    ]
+    return table(["Scenario", "Tool", "Measured", "Peer", "Ratio", "At most", "Met"], rows)
+
+
+def times(results):
+    rows = []
+    for name, scenario, figures in races(results):
+        label = f"`{name}`: {setting(scenario)}"
+        for tool, runs in figures.items():
+            seconds = [run["seconds"] for run in runs]
+            cells = [trouble(runs[-1]), "", "", "", ""]
+            if median(runs, "seconds") is not None:
+                cells = [
+                    f"{median(runs, 'seconds'):.2f}",
+                    f"{min(seconds):.2f} to {max(seconds):.2f}" if len(runs) > 1 else "",
+                    f"{median(runs, 'cpu'):.1f}",
+                    f"{median(runs, 'wire_mb'):,.2f}",
+                    f"{median(runs, 'logins'):g}",
+                ]
+            rows.append([label, f"`{tool}`", *cells, len(runs)])
+            label = ""
+    return table(["Scenario", "Tool", "Seconds", "Range", "Processor s", "Wire MB", "Logins", "Runs"], rows)
+
+
+def share(cell, tool):
+    """The share of the link that a tool filled with file data, from its start to its exit."""
+    run = cell[tool]
+    return cell["bytes"] / (cell["mbit"] * 125_000) / run["seconds"] if run["status"] in ("ok", "projected") else None
+
+
+def grid_row(cell):
+    default, fixed = cell["psync"], cell["fixed"]
+    finished = {lanes: run["seconds"] for lanes, run in fixed.items() if run["status"] == "ok"}
+    if failed := [run for run in fixed.values() if run["status"] not in ("ok", "stopped")]:
+        against = [trouble(failed[0]), "", verdict(False)]
+    elif default["status"] != "ok":
+        against = ["", "", verdict(False)]
+    elif finished:
+        best = min(finished, key=finished.get)
+        ratio = default["seconds"] / finished[best]
+        against = [f"{finished[best]:.1f} s with {best}", f"{ratio:.2f}", verdict(ratio <= GRID_TARGET)]
+    else:
+        against = ["all slower", "under 1", verdict(True)]
+    shares = [
+        trouble(cell[tool]) if share(cell, tool) is None else f"{share(cell, tool):.0%}" for tool in ("psync", "rsync")
+    ]
+    seconds = f"{default['seconds']:.1f} s" if default["status"] == "ok" else trouble(default)
+    tried = ", ".join(sorted(fixed, key=int))
+    return [f"{cell['mbit']:,}", cell["rtt"], cell["direction"], *shares, seconds, tried, *against]
+
+
+def grid(results):
+    if "grid" not in results:
+        return ""
+    figures = results["grid"]["figures"]
+    header = ["Mbit/s", "RTT ms", "Way", "psync fills", "rsync fills", "psync", "`-j` tried", "Best `-j`", "Ratio"]
+    text = table([*header, f"At most {GRID_TARGET}"], [grid_row(cell) for cell in figures["cells"]])
+    return text + (f"\n\nThe slower links ran {figures['together']} at a time." if figures["together"] > 1 else "")
+
+
+def scale(results):
+    rows = []
+    for size in results["scale"]["figures"].values() if "scale" in results else ():
+        files = f"{size['files']:,}" + (" in one directory" if size["per_folder"] == size["files"] else "")
+        for name, run in size["passes"].items():
+            cells = [trouble(run), "", "", "", "", verdict(False)]
+            if run["status"] == "ok":
+                cells = [
+                    f"{run['seconds']:.1f}",
+                    f"{run['cpu']:.1f}",
+                    f"{run['coordinator_cpu'] / run['cpu']:.0%}",
+                    f"{round(size['files'] / run['coordinator_cpu'], -3):,.0f}",
+                    run["peak_mb"],
+                    verdict(run["peak_mb"] < MEMORY_TARGET_MB),
+                ]
+            rows.append([files, name, *cells])
+    header = ["Files", "Pass", "Seconds", "Processor s", "Coordinator's share", "Its limit, files/s"]
+    return table([*header, "Largest process, MB", f"Under {MEMORY_TARGET_MB}"], rows)
+
+
+def killed(results):
+    rows = []
+    for name, runs in results["kills"]["figures"]["copies"].items() if "kills" in results else ():
+        whole, broken = runs["unbroken"], runs.get("killed", runs["unbroken"])
+        cells = ["", "", "", trouble(broken), verdict(False)]
+        if broken["status"] == "ok":
+            ratio = broken["wire_mb"] / whole["wire_mb"]
+            met = verdict(ratio < KILLS_TARGET and broken["kills"] == kills.KILLS)
+            cells = [f"{whole['wire_mb']:,.0f}", f"{broken['wire_mb']:,.0f}", f"{ratio:.2f}", "identical", met]
+        rows.append([kills.DATA[name], broken["kills"], *cells])
+    return table(["Data", "Kills", "Unbroken, MB", "Killed, MB", "Ratio", "Copy", f"Under {KILLS_TARGET}"], rows)
+
+
+def machines(results):
+    groups = {}
+    for name, entry in results.items():
+        names, versions = groups.setdefault((entry["date"], entry["hardware"]), ([], set()))
+        names.append(f"`{name}`")
+        versions.update(entry["versions"].values())
+    rows = [[", ".join(names), *key, "; ".join(sorted(versions))] for key, (names, versions) in groups.items()]
+    return table(["Scenarios", "Date", "Hardware", "Versions"], rows)
+
+
+SECTIONS = {"targets": targets, "times": times, "grid": grid, "scale": scale, "kills": killed, "machines": machines}
