@@ -54,23 +54,22 @@ class Cell:
         return self.copy("psync", f"-j {lanes}", lost)
 
     def rsync(self):
-        """rsync can need minutes, so its time is projected from its rate once slow start is over."""
-        settle, window, samples = 1 + self.link.rtt * 12 / 1000, 2, []
+        """Where rsync is far from filling the link it can need minutes, so its time is projected from its rate."""
+        settle, window, samples, projected = 1 + self.link.rtt * 12 / 1000, 2, [], []
 
-        def seen_enough(seconds, delivered):
-            if delivered > 100_000:
+        def slow(seconds, delivered):
+            if 100_000 < delivered < 0.8 * self.size:
                 samples.append((seconds, delivered))
-            return samples and seconds > samples[0][0] + settle + window
+                if seconds > samples[0][0] + settle + window:
+                    start, before = next(sample for sample in samples if sample[0] >= seconds - window)
+                    if 0 < delivered - before < 0.7 * self.link.mbit * 125_000 * (seconds - start):
+                        projected.append(seconds + (self.size - delivered) * (seconds - start) / (delivered - before))
+            return projected
 
-        run = self.copy("rsync-gcm", stop=seen_enough)
-        if run["status"] != "stopped" or not samples:
-            return run
-        end, delivered = samples[-1]
-        start, before = next(sample for sample in samples if sample[0] >= end - window)
-        if delivered == before:
-            return run
-        rest = (self.size - delivered) * (end - start) / (delivered - before)
-        return {"status": "projected", "seconds": round(end + rest, 2)}
+        run = self.copy("rsync-gcm", stop=slow)
+        if projected and run["status"] == "stopped":
+            return {"status": "projected", "seconds": round(projected[0], 2)}
+        return run
 
     def measure(self):
         default, fixed = self.copy("psync"), {}
