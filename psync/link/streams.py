@@ -1,7 +1,12 @@
 """The contract between the ways of reaching a host and the code that uses them."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from asyncssh import SFTPClient
+
+STDERR_TAIL = 8192
 
 
 class Receiver(Protocol):
@@ -19,7 +24,7 @@ class Stream(Protocol):
         """Never blocks, and does nothing once closed. The caller bounds what is in flight."""
 
     def close(self) -> None:
-        """End the command's input and drop what is unsent, without waiting. May be called twice."""
+        """End the command's input and drop what is unsent; its output still arrives. May be called twice."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,9 @@ class Connection(Protocol):
 
     async def open(self, command: str, receiver: Receiver, first: bytes = b"") -> Stream:
         """Run `command` in the login shell, with `first` already on its stdin. Raises ChannelRefused or LinkLost."""
+
+    async def open_sftp(self) -> "SFTPClient":
+        """Start an SFTP session, with paths as bytes. Raises as `open` does, or PsyncError if there is no SFTP."""
 
     def tcp_info(self) -> TcpInfo | None:
         """None unless our own socket leads straight to the host, on a system that tells."""

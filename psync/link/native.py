@@ -1,0 +1,182 @@
+"""A login on our own socket, through asyncssh's transport."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import socket
+from typing import Any
+
+from psync.errors import Exit, LinkLost, PsyncError
+from psync.link import tcp
+from psync.link.channel import OPEN, Channel
+from psync.link.encoding import Fields
+from psync.link.identities import NeedsOpenSsh
+from psync.link.login import Login, Replies
+from psync.link.process import printable
+from psync.link.prompts import Secrets
+from psync.link.route import CLIENT_VERSION, Route
+from psync.link.sftp import start_sftp
+from psync.link.streams import Receiver, Stream, TcpInfo
+from psync.link.transport import ALGORITHMS, Socket, Transport, asyncssh
+
+# What OpenSSH allows one AES key. asyncssh would stall for new keys after every GiB.
+_REKEY_BYTES = 64 << 30
+
+
+class NativeConnection:
+    def __init__(self, route: Route, sock: socket.socket) -> None:
+        self._route = route
+        self._socket = sock
+        self._loop = asyncio.get_running_loop()
+        self._replies: Replies = asyncio.Queue()
+        self._channels: dict[int, Channel] = {}
+        self._numbers = itertools.count()
+        self._environment = {os.fsencode(k): os.fsencode(v) for k, v in route.settings.environment().items()}
+        self._ended: str | None = None
+        self._transport = Transport(_options(route), self)
+
+    async def log_in(self, secrets: Secrets) -> None:
+        """Raises NeedsOpenSsh, PsyncError, TimeoutError or OSError."""
+        label, transport = self._route.label, self._transport
+        login = Login(self._route, secrets, transport, self._replies)
+        transport.on_keys = lambda: self._replies.put_nowait((0, b""))
+        try:
+            await self._loop.create_connection(lambda: Socket(transport), sock=self._socket)
+            async with asyncio.timeout(self._route.timeout):
+                if isinstance(failure := await self._replies.get(), Exception):
+                    raise failure
+            await login.run()
+        except asyncssh.HostKeyNotVerifiable:
+            raise NeedsOpenSsh("its host key is not the one in known_hosts") from None
+        except (asyncssh.KeyExchangeFailed, asyncssh.ProtocolNotSupported) as error:
+            raise NeedsOpenSsh(printable(error.reason)) from None
+        except (asyncssh.Error, ValueError) as error:
+            reason = printable(str(error))
+            if "authentication failures" in reason.lower() or isinstance(error, asyncssh.PermissionDenied):
+                fix = "name the right key with --identity, or set IdentitiesOnly"
+                raise PsyncError(Exit.SSH, f"{label} refused the login: {reason}; {fix}") from None
+            if login.secret_sent:  # trying again could be a second wrong attempt
+                raise PsyncError(Exit.SSH, f"{label} hung up on the password or code: {reason}") from None
+            fix = "it may be at its limit of logins (MaxStartups), or block this address"
+            raise LinkLost(Exit.SSH, f"{label} hung up during the login ({reason}); {fix}") from None
+
+    async def open(self, command: str, receiver: Receiver, first: bytes = b"", kind: bytes = b"exec") -> Stream:
+        if self._ended:
+            raise LinkLost(Exit.SSH, self._ended)
+        number = next(self._numbers)
+        channel = self._channels[number] = Channel(self._transport, number, receiver)
+        try:
+            await channel.opened
+        except asyncio.CancelledError:
+            if not channel.opened.cancelled():
+                channel.hang_up()
+            raise
+        if channel.finished:
+            raise LinkLost(Exit.SSH, self._ended or f"{self._route.label} closed a new channel")
+        openssh = self._transport.get_extra_info("server_version", "").startswith("SSH-2.0-OpenSSH")
+        channel.start(kind, os.fsencode(command), self._environment, openssh)
+        channel.write(first)
+        return channel
+
+    async def open_sftp(self) -> asyncssh.SFTPClient:
+        return await start_sftp(lambda receiver: self.open("sftp", receiver, kind=b"subsystem"), self._route.label)
+
+    def tcp_info(self) -> TcpInfo | None:
+        return None if self._ended else tcp.read_info(self._socket)
+
+    def set_congestion(self, name: str) -> bool:
+        return not self._ended and tcp.set_congestion(self._socket, name)
+
+    def close(self) -> None:
+        if not self._ended and not self._loop.is_closed():
+            self._ended = f"the connection to {self._route.label} was closed"
+            self._transport.disconnect(asyncssh.DISC_BY_APPLICATION, "done")
+
+    # The transport's listener.
+
+    def packet_received(self, kind: int, body: bytes) -> None:
+        if kind < OPEN:
+            self._replies.put_nowait((kind, body))
+            return
+        fields = Fields(body)
+        number = fields.uint32()
+        channel = self._channel(number)
+        channel.packet_received(kind, fields)
+        if channel.finished:
+            del self._channels[number]
+            self._transport.remove(number)
+
+    def data_received(self, channel: int, data: bytes) -> None:
+        self._channel(channel).data_received(data)
+
+    def writable(self) -> None:
+        # The channel that has just sent goes to the back, so that a busy one cannot starve the others.
+        while number_sent := [number for number, channel in list(self._channels.items()) if channel.send_some()]:
+            for number in number_sent:
+                self._channels[number] = self._channels.pop(number)
+
+    def lost(self, error: Exception | None) -> None:
+        self._ended = self._ended or f"the connection to {self._route.label} was lost: {printable(str(error))}"
+        self._replies.put_nowait(error or ConnectionResetError())
+        channels, self._channels = self._channels, {}
+        for channel in channels.values():
+            self._loop.call_soon(channel.finish, LinkLost(Exit.SSH, self._ended))
+        if error and not isinstance(error, (OSError, ValueError, asyncssh.Error)):
+            self._loop.call_exception_handler({"message": "a stream's receiver failed", "exception": error})
+
+    def _channel(self, number: int) -> Channel:
+        if number not in self._channels:
+            raise ValueError("the server named a channel that is not open")
+        return self._channels[number]
+
+
+def _options(route: Route) -> asyncssh.SSHClientConnectionOptions:
+    settings, known = route.settings, route.host_keys
+
+    def usable(kind: str, names: list[str]) -> Any:
+        chosen = [name for name in names if name.encode() in ALGORITHMS[kind]]
+        if names and not chosen:
+            raise NeedsOpenSsh(f"only ssh has {names[0]}")
+        return chosen or ()
+
+    trusted, authorities, revoked = map(_public_keys, (known.trusted, known.authorities, known.revoked))
+    checkable = {name.decode() for key in trusted for name in key.sig_algorithms}
+    wanted = settings.names("hostkeyalgorithms")
+    host_key_algorithms = [name for name in wanted if name in checkable or (authorities and "-cert-" in name)]
+    if not (trusted or authorities) or (wanted and not host_key_algorithms):
+        raise NeedsOpenSsh("known_hosts has no usable key for it")
+    rekey_bytes, rekey_seconds = map(int, settings.get("rekeylimit", "0 0").split())
+    return asyncssh.SSHClientConnectionOptions(
+        config=None,
+        host=settings.hostname,
+        port=settings.port,
+        username=settings.user,
+        client_version=CLIENT_VERSION,
+        known_hosts=(trusted, authorities, revoked),
+        host_key_alias=settings.get("hostkeyalias") or None,
+        server_host_key_algs=usable("key", host_key_algorithms),
+        ca_signature_algs=usable("key", settings.names("casignaturealgorithms")),
+        kex_algs=usable("kex", settings.names("kexalgorithms")),
+        encryption_algs=usable("cipher", settings.ciphers()),
+        mac_algs=usable("mac", settings.names("macs")),
+        compression_algs=["none"],
+        rekey_bytes=rekey_bytes or _REKEY_BYTES,
+        rekey_seconds=rekey_seconds or 24 * 3600,
+        tcp_keepalive=settings.enabled("tcpkeepalive", True),
+        keepalive_interval=int(settings.get("serveraliveinterval", "0")),
+        keepalive_count_max=max(1, int(settings.get("serveralivecountmax", "3"))),
+        login_timeout=0,
+        client_keys=None,
+        agent_path=None,
+        gss_host=None,
+        x509_trusted_certs=None,
+    )
+
+
+def _public_keys(lines: list[bytes]) -> list[asyncssh.SSHKey]:
+    keys = []
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            keys.append(asyncssh.import_public_key(line))
+    return keys

@@ -1,0 +1,199 @@
+"""A local child's standard streams, as a Stream."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from psync.errors import Exit, PsyncError
+from psync.link.streams import STDERR_TAIL, Receiver
+
+_PIPE_BYTES = 1 << 20  # the most that Linux grants an ordinary user
+
+
+class PipeStream:
+    """Three pipes. Their other ends, `far_ends`, go to the command; whoever hands them over reports its exit."""
+
+    def __init__(self, receiver: Receiver) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._receiver = receiver
+        self._unsent: list[memoryview] = []
+        self._errors = b""
+        self._exited = self._done = False
+        self._status: int | None = None
+        (stdin, self._stdin), (self._stdout, stdout), (self._stderr, stderr) = os.pipe(), os.pipe(), os.pipe()
+        self.far_ends = (stdin, stdout, stderr)
+        self._open = {self._stdin, self._stdout, self._stderr}
+        for end in self._open:
+            os.set_blocking(end, False)
+        for end in (self._stdin, self._stdout):
+            with contextlib.suppress(OSError, AttributeError):
+                fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def start(self, first: bytes) -> None:
+        """The command has its ends."""
+        for end in self.far_ends:
+            os.close(end)
+        self._loop.add_reader(self._stdout, self._read_output)
+        self._loop.add_reader(self._stderr, self._read_errors)
+        self.write(first)
+
+    def discard(self) -> None:
+        """The command never started; the receiver hears nothing."""
+        for end in (*self.far_ends, *self._open):
+            os.close(end)
+        self._open.clear()
+
+    def exited(self, status: int | None) -> None:
+        self._exited, self._status = True, status
+        self._finish()
+
+    def abandon(self) -> None:
+        """Stop listening; the receiver hears that the link died."""
+        self.close()
+        self._shut(self._stdout)
+        if not self._loop.is_closed():
+            self._loop.call_soon(self.exited, None)
+
+    def write(self, data: bytes) -> None:
+        if data and self._stdin in self._open:
+            self._unsent.append(memoryview(data))
+            if len(self._unsent) == 1:
+                self._flush()
+                if self._unsent:
+                    self._loop.add_writer(self._stdin, self._drain)
+
+    def close(self) -> None:
+        self._unsent.clear()
+        self._shut(self._stdin)
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                written = os.write(self._stdin, self._unsent[0])
+                if written < len(self._unsent[0]):
+                    self._unsent[0] = self._unsent[0][written:]
+                    return
+                del self._unsent[0]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:
+            self.close()
+
+    def _drain(self) -> None:
+        self._flush()
+        if not self._unsent and self._stdin in self._open:
+            self._loop.remove_writer(self._stdin)
+
+    def _read_output(self) -> None:
+        try:
+            data = os.read(self._stdout, _PIPE_BYTES)
+        except BlockingIOError:
+            return
+        if data:
+            self._receiver.data_received(data)
+        else:
+            self._shut(self._stdout)
+            self._finish()
+
+    def _read_errors(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            if data := os.read(self._stderr, _PIPE_BYTES):
+                self._errors = (self._errors + data)[-STDERR_TAIL:]
+            else:
+                self._shut(self._stderr)
+
+    def _shut(self, end: int) -> None:
+        if end in self._open:
+            self._open.remove(end)
+            if not self._loop.is_closed():
+                (self._loop.remove_writer if end == self._stdin else self._loop.remove_reader)(end)
+            os.close(end)
+
+    def _finish(self) -> None:
+        if not self._exited or self._stdout in self._open or self._done:
+            return
+        self._done = True
+        # Not read to its end: a daemon that the command left behind may hold stderr open.
+        if self._stderr in self._open:
+            self._read_errors()
+        self._shut(self._stderr)
+        self.close()
+        self._receiver.stream_closed(self._status, self._errors)
+
+
+class ProcessStream(PipeStream):
+    """Closing it ends the child's input, which a well-behaved child takes as the sign to leave."""
+
+    def __init__(self, argv: Sequence[str], receiver: Receiver, first: bytes, env: Mapping[str, str] | None) -> None:
+        super().__init__(receiver)
+        stdin, stdout, stderr = self.far_ends
+        try:
+            self._child = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, env=env)
+        except OSError as error:
+            self.discard()
+            raise PsyncError(Exit.SSH, f"cannot run {argv[0]}: {error.strerror}") from None
+        self.start(first)
+        threading.Thread(target=self._reap, daemon=True).start()
+
+    def terminate(self) -> None:
+        self._child.terminate()
+        self.abandon()
+
+    def _reap(self) -> None:
+        status = self._child.wait()
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.exited, status if status >= 0 else 128 - status)
+
+
+async def open_process(
+    argv: Sequence[str], receiver: Receiver, first: bytes = b"", env: Mapping[str, str] | None = None
+) -> ProcessStream:
+    """Run `argv` with `first` on its stdin. A child killed by signal N has the status 128 + N."""
+    return ProcessStream(argv, receiver, first, env)
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int | None
+    stdout: bytes
+    stderr: bytes
+
+
+class Collector:
+    """A Receiver for a command that says little."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self.result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+
+    def data_received(self, data: bytes) -> None:
+        self._pieces.append(data)
+
+    def stream_closed(self, status: int | None, stderr: bytes) -> None:
+        if not self.result.done():
+            self.result.set_result(Result(status, b"".join(self._pieces), stderr))
+
+
+async def capture(argv: Sequence[str], env: Mapping[str, str] | None = None) -> Result:
+    collector = Collector()
+    child = await open_process(argv, collector, env=env)
+    child.close()
+    try:
+        return await collector.result
+    finally:
+        child.terminate()
+
+
+def printable(text: str) -> str:
+    """Text from a server, made safe for a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text.replace("\r\n", "\n"))
+
+
+def last_words(stderr: bytes) -> str:
+    """A command's complaint, for use in a message."""
+    return printable(stderr.decode(errors="replace")).strip() or "it gave no reason"

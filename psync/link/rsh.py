@@ -1,0 +1,48 @@
+"""Streams through a remote shell that is not ssh. Each runs the program once: `PROGRAM [-l USER] HOST COMMAND`."""
+
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from psync.errors import Exit, LinkLost
+from psync.link.process import ProcessStream, open_process
+from psync.link.streams import Receiver, Stream, TcpInfo
+
+if TYPE_CHECKING:
+    from asyncssh import SFTPClient
+
+# Such a program has no subsystems, so look for the server where systems keep it.
+_SFTP_SERVER = (
+    "sh -c 'PATH=$PATH:/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh:/usr/libexec:/usr/lib; exec sftp-server'"
+)
+
+
+class RshConnection:
+    def __init__(self, argv: Sequence[str], label: str) -> None:
+        self._argv = argv
+        self._label = label
+        self._children: weakref.WeakSet[ProcessStream] = weakref.WeakSet()
+        self._closed = False
+
+    async def open(self, command: str, receiver: Receiver, first: bytes = b"") -> Stream:
+        if self._closed:
+            raise LinkLost(Exit.SSH, f"the connection to {self._label} was closed")
+        child = await open_process([*self._argv, command], receiver, first)
+        self._children.add(child)
+        return child
+
+    async def open_sftp(self) -> "SFTPClient":
+        from psync.link.sftp import start_sftp
+
+        return await start_sftp(lambda receiver: self.open(_SFTP_SERVER, receiver), self._label)
+
+    def tcp_info(self) -> TcpInfo | None:
+        return None
+
+    def set_congestion(self, name: str) -> bool:
+        return False
+
+    def close(self) -> None:
+        self._closed = True
+        for child in list(self._children):
+            child.terminate()
