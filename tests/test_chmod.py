@@ -15,7 +15,7 @@ def random_clause(rng):
     if rng.random() < 0.15:
         return f"{kind}{rng.randrange(0o10000):o}"
     who = "".join(rng.sample("ugoa", rng.choice([0, 1, 1, 2])))
-    return kind + who + rng.choice("+-=") + "".join(rng.sample("rwxXst", rng.randrange(4)))
+    return kind + who + rng.choice("+-=") + "".join(sorted(rng.sample("rwxXst", rng.randrange(4))))
 
 
 @pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync")

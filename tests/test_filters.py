@@ -42,7 +42,7 @@ def random_rule(rng):
 def grow(rng, directory, depth, rule_files):
     directory.mkdir()
     for name in rng.sample(NAMES, 5):
-        if depth and rng.random() < 0.5:
+        if depth and "\\" not in name and rng.random() < 0.5:  # rsync reads a directory name as a pattern
             grow(rng, directory / name, depth - 1, rule_files)
         else:
             (directory / name).touch()
@@ -50,7 +50,7 @@ def grow(rng, directory, depth, rule_files):
         nested = [": .bare"] if rng.random() < 0.1 else []
         (directory / ".rules").write_text("\n".join([random_rule(rng) for _ in range(2)] + nested))
     if rule_files and rng.random() < 0.3:
-        (directory / ".bare").write_text(f"- {random_pattern(rng)}\n")
+        (directory / ".bare").write_text(f"-_{random_pattern(rng)} -_a.o\n")
 
 
 def walk(top, rules, directory=b""):
@@ -79,9 +79,8 @@ def deletable(top, rules, directory=b""):
 
 
 def rsync_names(*args):
-    output = subprocess.check_output(["rsync", "-rn", "--out-format=%o %n", *args])
-    lines = [line.split(b" ", 1) for line in output.splitlines()]
-    return {name.rstrip(b"/") for action, name in lines if action in (b"send", b"del.")} - {b"."}
+    output = subprocess.check_output(["rsync", "-rn", "--out-format=%n", *args])
+    return {name.rstrip(b"/") for name in output.splitlines()} - {b"."}
 
 
 @needs_rsync
@@ -108,9 +107,12 @@ def test_random_rules_protect_what_rsync_protects(tmp_path, seed):
     grow(rng, tmp_path / "a", 3, rule_files=False)
     texts = [random_rule(rng) for _ in range(rng.randint(1, 6))]
     flag = rng.choice(["--delete", "--delete", "--delete-excluded"])
-    expected = rsync_names(flag, *(f"--filter={text}" for text in texts), f"{tmp_path}/empty/", tmp_path / "a")
-    rules = Filter(rules_of(*texts), flag == "--delete-excluded")
-    assert set(deletable(os.fsencode(tmp_path / "a"), rules)[0]) == expected, (flag, texts)
+    top = os.fsencode(tmp_path / "a")
+    expected = set(walk(top, Filter([]))) - set(deletable(top, Filter(rules_of(*texts), flag != "--delete"))[0])
+    subprocess.run(
+        ["rsync", "-rq", flag, *(f"--filter={text}" for text in texts), f"{tmp_path}/empty/", top], check=True
+    )
+    assert set(walk(top, Filter([]))) == expected, (flag, texts)
 
 
 def test_a_prefix_overrides_the_flag():

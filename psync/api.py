@@ -1,0 +1,108 @@
+"""The Python API."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+
+import uvloop
+
+from psync.cli.arguments import Command, parse_command
+from psync.cli.display import Display
+from psync.cli.messages import outcome, wording
+from psync.coordinator.run import run_sync
+from psync.errors import Exit, PsyncError
+from psync.events import Counts, Event, Listener, Message, Summary
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_ERRORS_QUOTED = 5
+
+
+class SyncError(Exception):
+    """A sync failed, wholly or in part. `summary` says what was done, and `exit_code` is the command's."""
+
+    def __init__(self, message: str, summary: Summary) -> None:
+        super().__init__(message, summary)
+        self.summary = summary
+        self.exit_code = int(summary.exit_code)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} (exit {self.exit_code})"
+
+
+def sync(
+    source: AnyPath | Iterable[AnyPath],
+    dest: AnyPath,
+    *,
+    archive: bool = True,
+    delete: bool = False,
+    dry_run: bool = False,
+    checksum: bool = False,
+    exclude: str | bytes | Iterable[str | bytes] = (),
+    mkpath: bool = False,
+    workers: int | None = None,
+    args: Iterable[str] = (),
+) -> Summary:
+    """Copies one source or several to `dest`, as the command does, and prints nothing.
+
+    A str or bytes is read as on the command line, so "host:path" is remote and a trailing slash counts. A PathLike
+    is always local. `args` takes further command-line flags. Raises SyncError unless the exit code is 0 or 24.
+    """
+    if isinstance(args, str):
+        raise TypeError("args takes a list of words, such as ['-H', '--bwlimit=1M']")
+    sources = [source] if isinstance(source, str | bytes | os.PathLike) else list(source)
+    patterns = [exclude] if isinstance(exclude, str | bytes) else exclude
+    switches = {"-a": archive, "--delete": delete, "-n": dry_run, "-c": checksum, "--mkpath": mkpath}
+    words = [flag for flag, wanted in switches.items() if wanted]
+    words += [f"--exclude={os.fsdecode(pattern)}" for pattern in patterns]
+    if workers is not None:
+        words.append(f"--workers={workers}")
+    try:
+        command = parse_command([*words, *args, "--", *map(_operand, [*sources, dest])])
+        if not sources or len(command.sources) != len(sources):
+            raise PsyncError(Exit.USAGE, "give at least one source, and only flags in args")
+        if command.display not in (Display(), Display(quiet=True, progress="never")) or command.dest is None:
+            raise PsyncError(Exit.USAGE, "sync() prints nothing; drop the output flags from args and read its result")
+    except PsyncError as error:
+        raise SyncError(error.message, Summary(Counts(), Counts(), Counts(), error.code, error.message)) from None
+
+    errors: list[str] = []
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Message) and event.level == "error" and len(errors) < _ERRORS_QUOTED:
+            errors.append(wording(event))
+
+    summary = _run_in_thread(command, Listener(on_event))
+    if summary.exit_code not in (Exit.OK, Exit.VANISHED):
+        raise SyncError("; ".join(filter(None, [outcome(summary), *errors])), summary)
+    return summary
+
+
+def _operand(path: AnyPath) -> str:
+    text = os.fsdecode(path)
+    return "./" + text if isinstance(path, os.PathLike) and ":" in text.partition("/")[0] else text
+
+
+def _run_in_thread(command: Command, listener: Listener) -> Summary:
+    """A thread of its own leaves the caller's event loop and signal handlers alone."""
+    loop = uvloop.new_event_loop()
+    task = loop.create_task(run_sync(command.sources, command.dest, command.options, listener))
+    done = threading.Event()
+
+    def work() -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(asyncio.wait([task]))
+        finally:
+            done.set()
+
+    threading.Thread(target=work, name="psync").start()
+    try:
+        done.wait()
+    except BaseException:  # Ctrl-C: stop both ends before it propagates
+        with suppress(RuntimeError):  # the loop has just closed
+            loop.call_soon_threadsafe(task.cancel)
+        done.wait()
+        raise
+    return task.result()

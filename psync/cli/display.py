@@ -1,0 +1,18 @@
+"""What the user asked to see."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Display:
+    verbose: int = 0
+    quiet: bool = False
+    json: bool = False
+    heading: bool = False  # "sending incremental file list"
+    out_format: bytes | None = None  # of the line for each change; None prints none
+    deletions: bool = False  # print a line for each deletion
+    progress: Literal["auto", "never", "always", "rsync"] = "auto"  # "rsync" is --info=progress2
+    stats: int = 0  # 1 is the last two lines, 2 is everything
+    human_readable: int = 1  # 0 is digits, 1 has commas, 2 has units of 1000 and 3 of 1024
+    log_file: str | None = None

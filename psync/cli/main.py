@@ -1,0 +1,52 @@
+"""The entry point: picks a sync or a subcommand, and turns the outcome into an exit code."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from psync.cli.arguments import InfoWanted, parse_command
+from psync.cli.commands import SUBCOMMANDS, run_subcommand
+from psync.cli.console import Console
+from psync.cli.display import Display
+from psync.cli.usage import help_text
+from psync.errors import Exit, PsyncError
+from psync.events import Counts, Summary
+from psync.version import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    _fill_closed_descriptors()
+    subcommand = words[0] if words and words[0] in SUBCOMMANDS else None
+    console = Console()
+    try:
+        return int(run_subcommand(subcommand, words[1:]) if subcommand else _sync(words))
+    except InfoWanted as wanted:
+        console.print(help_text() if wanted.topic == "help" else f"psync {__version__}")
+        console.out.flush()
+        return 0
+    except PsyncError as error:
+        failure = error
+    except KeyboardInterrupt:
+        failure = PsyncError(Exit.INTERRUPTED, "interrupted")
+    console.complain(failure.message)
+    if not subcommand and "--json" in words[: [*words, "--"].index("--")]:
+        from psync.cli.json_lines import JsonLines
+
+        JsonLines(console, Display()).finish(Summary(Counts(), Counts(), Counts(), failure.code, failure.message))
+        console.out.flush()
+    return int(failure.code)
+
+
+def _sync(words: Sequence[str]) -> int:
+    command = parse_command(words)
+    from psync.cli.sync import run_until_signal, show_sync  # asyncio is slow to import, and --help does not need it
+
+    return run_until_signal(show_sync(command)).exit_code
+
+
+def _fill_closed_descriptors() -> None:
+    """Otherwise a file or socket would be opened as standard output, and receive what psync prints."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

@@ -1,0 +1,73 @@
+"""Chooses the readers for a command, and hands each event to all of them."""
+
+from psync.cli.arguments import Command
+from psync.cli.bar import Bar
+from psync.cli.console import Console
+from psync.cli.lines import ChangeLines, Listing
+from psync.cli.log_file import LogFile
+from psync.cli.messages import Messages
+from psync.cli.progress_lines import ProgressLines
+from psync.cli.reader import Reader
+from psync.cli.stats import Stats
+from psync.events import Change, Event, Message, Summary
+
+
+class Report:
+    """Everything that one run prints. Raises PsyncError if the log file cannot be opened."""
+
+    def __init__(self, command: Command, console: Console) -> None:
+        self._console = console
+        display = command.display
+        log = [LogFile(console, command, display.log_file)] if display.log_file else []
+        self._readers = [*_progress(command, console), *_results(command, console), Messages(console, display), *log]
+        self.wants_changes = any(reader.wants_changes for reader in self._readers)
+        if display.heading and not display.json:
+            console.print(f"{'receiving' if command.pulling else 'sending'} incremental file list")
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, Change):
+            for reader in self._readers:
+                reader.change(event)
+            return
+        for reader in self._readers:
+            if isinstance(event, Message):
+                reader.message(event)
+            else:
+                reader.progress(event)
+        self._console.out.flush()
+
+    def finish(self, summary: Summary) -> None:
+        for reader in self._readers:
+            reader.finish(summary)
+        self._console.out.flush()
+
+
+def _progress(command: Command, console: Console) -> list[Reader]:
+    display = command.display
+    if display.progress == "never" or command.options.list_only:
+        return []
+    if display.progress == "rsync" and not display.json:
+        return [ProgressLines(console, display.human_readable, overwrite=True)]
+    if console.err.is_terminal:
+        return [Bar(console)]
+    if display.progress == "always" and not display.json:
+        return [ProgressLines(console, display.human_readable, overwrite=False)]
+    return []
+
+
+def _results(command: Command, console: Console) -> list[Reader]:
+    display, options = command.display, command.options
+    if display.json:
+        from psync.cli.json_lines import JsonLines
+
+        changes = display.out_format is not None or options.dry_run or options.list_only
+        return [JsonLines(console, display, changes and not display.quiet, command.pushing)]
+    readers: list[Reader] = []
+    if options.list_only:
+        if not display.quiet:
+            readers.append(Listing(console, command))
+    elif display.out_format is not None or display.deletions:
+        readers.append(ChangeLines(console, command))
+    if display.stats:
+        readers.append(Stats(console, display, options.dry_run))
+    return readers

@@ -1,0 +1,63 @@
+"""Runs a sync and shows it."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+import uvloop
+
+from psync.cli.arguments import Command
+from psync.cli.console import Console
+from psync.cli.report import Report
+from psync.coordinator.run import run_sync
+from psync.errors import Exit
+from psync.events import Event, Listener, Summary
+
+T = TypeVar("T")
+_GRACE = 3.0  # seconds for a cancelled run to clean up, before another signal may end the process outright
+
+
+async def show_sync(command: Command, also: Listener | None = None) -> Summary:
+    """Runs the command and prints what it asks for. `also` hears the events too. Cancelling gives exit 20."""
+    console = Console()
+    report = Report(command, console)
+    task = asyncio.current_task()
+
+    def on_event(event: Event) -> None:
+        report.on_event(event)
+        if also:
+            also.on_event(event)
+        if console.out.error and task and not task.cancelling():  # as in `psync -i ... | head`
+            task.cancel()
+
+    listener = Listener(on_event, report.wants_changes or bool(also and also.wants_changes))
+    summary = await run_sync(command.sources, command.dest, command.options, listener)
+    report.finish(summary)
+    if console.out.error and not isinstance(console.out.error, BrokenPipeError):
+        console.complain(f"cannot write to standard output: {console.out.error.strerror}")
+        summary.exit_code = Exit.FILE_IO
+    return summary
+
+
+def run_until_signal(work: Coroutine[Any, Any, T]) -> T:
+    """Runs `work` on uvloop. SIGINT, SIGTERM and SIGHUP cancel it, once."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(work)
+
+        def stop(number: int) -> None:
+            if not task.cancelling():
+                task.cancel()
+            loop.call_later(_GRACE, signal.signal, number, signal.SIG_DFL)
+
+        for number in signals:
+            loop.add_signal_handler(number, stop, number)
+        try:
+            return loop.run_until_complete(task)
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
