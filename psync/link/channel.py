@@ -21,25 +21,28 @@ _OPENSSH_CREDIT = 1 << 20
 
 
 class Channel:
-    def __init__(self, transport: Transport, number: int, receiver: Receiver) -> None:
+    def __init__(self, transport: Transport, number: int) -> None:
         self.opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.finished = False
         self._transport = transport
-        self._receiver = receiver
+        self._number = number
+        self._receiver: Receiver | None = None
         self._peer = self._window = self._step = self._credit = self._taken = 0
         self._unsent: deque[memoryview] = deque()
-        self._started = self._input_closed = self._close_sent = False
+        self._input_closed = self._close_sent = False
         self._status: int | None = None
         self._stderr = b""
         transport.add(number)
-        transport.send(OPEN, strings(b"session") + uint32(number, _WINDOW, MAX_DATA))
 
-    def start(self, kind: bytes, command: bytes, environment: dict[bytes, bytes], openssh: bool) -> None:
-        self._started = True
+    def ask_to_open(self) -> None:
+        self._transport.send(OPEN, strings(b"session") + uint32(self._number, _WINDOW, MAX_DATA))
+
+    def start(self, kind: bytes, command: bytes, environment: dict[bytes, bytes], receiver: Receiver) -> None:
+        self._receiver = receiver
         for name, value in environment.items():
             self._send(REQUEST, strings(b"env") + b"\0" + strings(name, value))
         self._send(REQUEST, strings(kind) + b"\1" + strings(command))
-        if openssh and self._window == 0:
+        if self._transport.is_openssh and self._window == 0:
             self._window = self._credit = _OPENSSH_CREDIT
 
     def write(self, data: bytes) -> None:
@@ -67,7 +70,7 @@ class Channel:
 
     def data_received(self, data: bytes) -> None:
         self._consumed(len(data))
-        if data and self._started:
+        if data and self._receiver:
             self._receiver.data_received(data)
 
     def packet_received(self, kind: int, fields: Fields) -> None:
@@ -113,7 +116,8 @@ class Channel:
         self._drop_input()
         if not self.opened.done():
             self.opened.set_exception(error)
-        elif self._started:
+            self.opened.exception()  # nobody may be waiting, which asyncio would log
+        elif self._receiver:
             self._receiver.stream_closed(self._status, self._stderr)
 
     def _requested(self, fields: Fields) -> None:

@@ -100,6 +100,12 @@ class Host:
         """False after a first login that took something that will not do twice, such as a second factor."""
         return self._secrets.reusable
 
+    def use_only_identity(self) -> None:
+        """Offer no key but the one that --identity named, so that a login proves that key."""
+        assert self._route
+        self._route.accepted = from_files(self._route.first_keys)
+        self._secrets.may_ask = False
+
     async def connect(self) -> Connection:
         """Log in. Raises LinkLost if trying again may help; any other PsyncError is final, and repeats."""
         if self._refusal:

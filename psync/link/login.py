@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,7 +29,16 @@ Replies = asyncio.Queue[tuple[int, bytes] | Exception]
 
 
 class Login:
-    def __init__(self, route: Route, secrets: Secrets, transport: Transport, replies: Replies) -> None:
+    def __init__(
+        self,
+        route: Route,
+        secrets: Secrets,
+        transport: Transport,
+        replies: Replies,
+        ask_for_channel: Callable[[], None],
+    ) -> None:
+        self._ask_for_channel = ask_for_channel
+        self._channel_asked = False
         self._route = route
         self._settings = route.settings
         self._secrets = secrets
@@ -50,6 +60,8 @@ class Login:
             if self._agent:
                 self._agent.close()
         self._route.accepted = self._accepted
+        if not self._channel_asked:
+            self._ask_for_channel()
 
     async def _log_in(self) -> None:
         preferred = self._settings.names("preferredauthentications") or list(_METHODS)
@@ -115,7 +127,12 @@ class Login:
             method, body = "publickey-hostbound-v00@openssh.com", body + strings(self._host_key)
         message = strings(self._transport.session_id) + bytes([REQUEST]) + self._header(method) + body
         if signature := await self._sign(ready, algorithm, message):
-            await self._request(method, body + strings(signature))
+            self._transport.send(REQUEST, self._header(method) + body + strings(signature))
+            if early := last and self._route.early_channel and self._transport.is_openssh:
+                self._ask_for_channel()
+            await self._outcome(0)
+            if early:  # after a refusal the server has ignored it
+                self._channel_asked = self._route.early_channel = self._done
             if self._progressed:
                 self._accepted.append(ready)
                 self._secrets.reusable &= not ready.kind.startswith("sk-")  # each signature takes a touch

@@ -34,12 +34,14 @@ class NativeConnection:
         self._numbers = itertools.count()
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in route.settings.environment().items()}
         self._ended: str | None = None
-        self._transport = Transport(_options(route), self)
+        self._transport = Transport(_options(route), self, route.early_kex)
+        self._first_channel: Channel | None = None  # asked for during the login
 
     async def log_in(self, secrets: Secrets) -> None:
         """Raises NeedsOpenSsh, PsyncError, TimeoutError or OSError."""
         label, transport = self._route.label, self._transport
-        login = Login(self._route, secrets, transport, self._replies)
+        self._first_channel = self._new_channel()
+        login = Login(self._route, secrets, transport, self._replies, self._first_channel.ask_to_open)
         transport.on_keys = lambda: self._replies.put_nowait((0, b""))
         try:
             await self._loop.create_connection(lambda: Socket(transport), sock=self._socket)
@@ -47,6 +49,8 @@ class NativeConnection:
                 if isinstance(failure := await self._replies.get(), Exception):
                     raise failure
             await login.run()
+            if transport.is_openssh and transport.kex_name.startswith(("curve25519-", "ecdh-", "mlkem")):
+                self._route.early_kex = transport.kex_name
         except asyncssh.HostKeyNotVerifiable:
             raise NeedsOpenSsh("its host key is not the one in known_hosts") from None
         except (asyncssh.KeyExchangeFailed, asyncssh.ProtocolNotSupported) as error:
@@ -64,8 +68,10 @@ class NativeConnection:
     async def open(self, command: str, receiver: Receiver, first: bytes = b"", kind: bytes = b"exec") -> Stream:
         if self._ended:
             raise LinkLost(Exit.SSH, self._ended)
-        number = next(self._numbers)
-        channel = self._channels[number] = Channel(self._transport, number, receiver)
+        channel, self._first_channel = self._first_channel, None
+        if not channel or channel.finished:
+            channel = self._new_channel()
+            channel.ask_to_open()
         try:
             await channel.opened
         except asyncio.CancelledError:
@@ -74,8 +80,7 @@ class NativeConnection:
             raise
         if channel.finished:
             raise LinkLost(Exit.SSH, self._ended or f"{self._route.label} closed a new channel")
-        openssh = self._transport.get_extra_info("server_version", "").startswith("SSH-2.0-OpenSSH")
-        channel.start(kind, os.fsencode(command), self._environment, openssh)
+        channel.start(kind, os.fsencode(command), self._environment, receiver)
         channel.write(first)
         return channel
 
@@ -125,6 +130,11 @@ class NativeConnection:
         if error and not isinstance(error, (OSError, ValueError, asyncssh.Error)):
             self._loop.call_exception_handler({"message": "a stream's receiver failed", "exception": error})
 
+    def _new_channel(self) -> Channel:
+        number = next(self._numbers)
+        self._channels[number] = Channel(self._transport, number)
+        return self._channels[number]
+
     def _channel(self, number: int) -> Channel:
         if number not in self._channels:
             raise ValueError("the server named a channel that is not open")
@@ -157,7 +167,7 @@ def _options(route: Route) -> asyncssh.SSHClientConnectionOptions:
         host_key_alias=settings.get("hostkeyalias") or None,
         server_host_key_algs=usable("key", host_key_algorithms),
         ca_signature_algs=usable("key", settings.names("casignaturealgorithms")),
-        kex_algs=usable("kex", settings.names("kexalgorithms")),
+        kex_algs=usable("kex", [route.early_kex] if route.early_kex else settings.names("kexalgorithms")),
         encryption_algs=usable("cipher", settings.ciphers()),
         mac_algs=usable("mac", settings.names("macs")),
         compression_algs=["none"],

@@ -17,3 +17,8 @@ class Route:
     timeout: float
     first_keys: list[str]  # tried before ssh_config's and the agent's
     accepted: list[Identity] | None = None  # the keys that the first login used
+
+    # sshd leaves Nagle's algorithm on during a login, so each small reply that follows another costs a round trip.
+    # Requests sent ahead of their turn let its replies travel together. OpenSSH takes them in order.
+    early_kex: str | None = None  # the key exchange that the first login agreed on
+    early_channel: bool = True  # whether to ask for a channel right behind the last key; not once that has failed

@@ -38,8 +38,8 @@ MAX_DATA = 128 * 1024  # in one packet, either way
 _MAX_PACKET = 256 * 1024
 _BUFFER = 4 * _MAX_PACKET
 _TAG = 16
-_SERVICE_ACCEPT, _AUTH_FAILURE, _AUTH_SUCCESS, _AUTH_METHOD_REPLY = 6, 51, 52, 60
-_WINDOW_ADJUST, _DATA = 93, 94
+_SERVICE_ACCEPT, _KEX_INIT, _AUTH_FAILURE, _AUTH_SUCCESS, _OPENED, _REFUSED, _DATA = 6, 30, 51, 52, 91, 92, 94
+_AUTH_LAST = 79
 _HEAD = struct.Struct(">BBII")  # padding length, type, channel, then a length or a window's growth
 _LENGTH = struct.Struct(">I")
 _NONCE = struct.Struct(">4sQ")
@@ -77,11 +77,14 @@ class _Relay:
 class Transport(asyncssh.SSHClientConnection):
     """The caller has sent our version line already, so that the server's answer travels while asyncssh is imported."""
 
-    def __init__(self, options: asyncssh.SSHClientConnectionOptions, listener: Listener) -> None:
+    def __init__(self, options: asyncssh.SSHClientConnectionOptions, listener: Listener, kex: str | None) -> None:
+        """`kex`, if given, is the only key exchange in `options`, and is begun without waiting for the server."""
         super().__init__(asyncio.get_running_loop(), options)
         self._listener = listener
-        self._relay: Any = _Relay(listener)
-        self._auth = self._relay
+        self._auth = self._relay = cast(Any, _Relay(listener))
+        self._early_name = kex
+        self._early_kex: Any = None
+        self.kex_name = ""
         self._paused = False
         self._ciphers: dict[bytes, AESGCM] = {}
         self._plain = memoryview(bytearray(_BUFFER))
@@ -97,6 +100,10 @@ class Transport(asyncssh.SSHClientConnection):
     @property
     def server_signature_algorithms(self) -> set[bytes]:
         return self._server_sig_algs
+
+    @property
+    def is_openssh(self) -> bool:
+        return self._server_version.startswith(b"SSH-2.0-OpenSSH_")
 
     @property
     def can_send(self) -> bool:
@@ -115,7 +122,12 @@ class Transport(asyncssh.SSHClientConnection):
         self._channels.pop(channel, None)
 
     def send(self, kind: int, body: bytes) -> None:
-        self.send_packet(kind, body)
+        """asyncssh would hold a channel's message back until the login is done; the caller knows better."""
+        complete, self._auth_complete = self._auth_complete, self._auth_complete or kind > _AUTH_LAST
+        try:
+            self.send_packet(kind, body)
+        finally:
+            self._auth_complete = complete
 
     def send_data(self, channel: int, data: memoryview, step: int) -> None:
         """Send `data` in packets of `step` bytes. Only while `can_send`."""
@@ -151,6 +163,23 @@ class Transport(asyncssh.SSHClientConnection):
 
     def _send_version(self) -> None:
         self._client_version = b"SSH-2.0-" + self._version
+        if self._early_name:
+            self._send_kexinit()
+            kex: Any = asyncssh.kex.get_kex(self, self._early_name.encode())
+            kex._send_init()
+            self._early_kex = kex
+
+    def _send_kexinit(self) -> None:
+        if not self._early_kex:
+            super()._send_kexinit()
+
+    def send_packet(self, pkttype: int, *args: bytes, handler: Any = None) -> None:
+        if pkttype == _KEX_INIT and self._early_kex:  # asyncssh begins the exchange that is under way already
+            self._kex, self._early_kex = self._early_kex, None
+        else:
+            super().send_packet(pkttype, *args, handler=handler)
+        if pkttype == _KEX_INIT and self._kex:
+            self.kex_name = self._kex.algorithm.decode()
 
     def send_service_request(self, service: bytes) -> None:
         super().send_service_request(service)
@@ -160,7 +189,7 @@ class Transport(asyncssh.SSHClientConnection):
         self._listener.packet_received(_SERVICE_ACCEPT, b"")
 
     def process_packet(self, pkttype: int, pktid: int, packet: Any) -> Any:
-        ours = pkttype in (_AUTH_FAILURE, 91, 92)  # the last two answer the opening of a channel
+        ours = pkttype in (_AUTH_FAILURE, _OPENED, _REFUSED)
         result = ours or super().process_packet(pkttype, pktid, packet)
         if ours or pkttype == _AUTH_SUCCESS:
             self._relay.process_packet(pkttype, pktid, packet)
