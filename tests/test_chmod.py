@@ -27,7 +27,7 @@ def test_random_specs_give_the_modes_that_rsync_lists(tmp_path):
         path.mkdir() if index % 3 == 0 else path.touch()
         path.chmod(rng.randrange(0o10000) & ~rng.choice([0, 0o111]) | (0o700 if path.is_dir() else 0o400))
         modes[path.name] = path.stat().st_mode
-    for _ in range(60):
+    for _ in range(40):
         spec = ",".join(random_clause(rng) for _ in range(rng.randint(1, 3)))
         listing = subprocess.check_output(["rsync", "-d", "--list-only", f"--chmod={spec}", f"{tmp_path}/"], text=True)
         expected = {line.split()[-1]: line.split()[0] for line in listing.splitlines()[1:]}

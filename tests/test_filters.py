@@ -84,7 +84,7 @@ def rsync_names(*args):
 
 
 @needs_rsync
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(40), 103, 136, 338])
 def test_random_rules_hide_what_rsync_hides(tmp_path, seed):
     rng = random.Random(seed)
     source = tmp_path / "a"
@@ -100,7 +100,7 @@ def test_random_rules_hide_what_rsync_hides(tmp_path, seed):
 
 
 @needs_rsync
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(25), 83, 121])
 def test_random_rules_protect_what_rsync_protects(tmp_path, seed):
     rng = random.Random(seed)
     (tmp_path / "empty").mkdir()

@@ -102,6 +102,7 @@ def test_every_flag_but_the_documented_few_changes_the_command(tmp_path):
             if parse(f"-r --direct {name} {value}") == base:
                 inert.add(long)
     assert inert == {
+        "--from0",
         "--partial",
         "--compress",
         "--protect-args",

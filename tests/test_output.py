@@ -103,8 +103,14 @@ def test_messages_go_to_stderr_by_level(replay):
         assert [line.split()[-1] for line in replay(flags, events).err.splitlines()] == [e.text for e in events[:count]]
     failed = Summary(Counts(), Counts(), Counts(), exit_code=23, errors=1)
     assert replay("", [Message("error", "Permission denied", b"a\nb")], failed).err == (
-        "psync: a\\#012b: Permission denied\npsync: some files or attributes were not transferred (errors: 1) (exit 23)\n"
+        "psync: a\\#012b: Permission denied\n"
+        "psync: some files or attributes were not transferred (errors: 1) (exit 23)\n"
     )
+
+
+def test_a_pattern_with_a_trailing_space_gets_a_warning(replay):
+    assert "the pattern '*.o ' ends in white space" in replay("--exclude='*.o '").err
+    assert replay("--exclude='*.o[ ]'").err == ""
 
 
 def test_stats_end_with_the_limit(replay):

@@ -45,6 +45,9 @@ class _Run:
             else:
                 # Matched against the path with a leading slash, and a trailing one where *** may match a directory.
                 lead = re.escape(rule.within) if pattern.startswith((b"/", b"**")) else b".*/"
+                if lead == b".*/" and b"[" in pattern and b"**" not in pattern:
+                    # rsync takes as many components as the pattern has slashes, even one inside a class.
+                    lead += rb"(?=[^/]*(?:/[^/]*){%d}\Z)" % pattern.count(b"/")
                 tail = b"/" if is_dir and pattern.endswith(b"***") else b""
                 on_path.setdefault((rule.absolute, tail), []).append(lead + translate(pattern, numbers))
         self.suffixes = tuple(suffixes)

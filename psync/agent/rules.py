@@ -64,7 +64,7 @@ def split_list(text: bytes, from0: bool = False) -> list[bytes]:
     if from0:
         return [entry for entry in text.split(b"\0") if entry]
     if b"\0" in text:
-        raise FilterError("it holds NUL bytes: save it as UTF-8, or pass --from0 if NULs separate its entries")
+        raise FilterError("it holds NUL bytes: save it as UTF-8, or put --from0 first if NULs separate its entries")
     if text.startswith(codecs.BOM_UTF8):
         text = text[len(codecs.BOM_UTF8) :]
     return [line for line in text.splitlines() if line.strip() and not line.startswith((b"#", b";"))]

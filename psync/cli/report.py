@@ -1,5 +1,7 @@
 """Chooses the readers for a command, and hands each event to all of them."""
 
+import os
+
 from psync.cli.arguments import Command
 from psync.cli.bar import Bar
 from psync.cli.console import Console
@@ -23,6 +25,11 @@ class Report:
         self.wants_changes = any(reader.wants_changes for reader in self._readers)
         if display.heading and not display.json:
             console.print(f"{'receiving' if command.pulling else 'sending'} incremental file list")
+        # rsync keeps such a space too, and the rule then quietly misses what it was meant for.
+        spaced = next((rule.pattern for rule in command.options.rules if rule.pattern.endswith((b" ", b"\t"))), None)
+        if spaced:
+            advice = "ends in white space, which names must then have too; remove it, or write [ ] to mean it"
+            self.on_event(Message("warning", f"the pattern '{os.fsdecode(spaced)}' {advice}"))
 
     def on_event(self, event: Event) -> None:
         if isinstance(event, Change):
