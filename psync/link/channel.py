@@ -73,12 +73,15 @@ class Channel:
         if data and self._receiver:
             self._receiver.data_received(data)
 
+    def window_grew(self, count: int) -> None:
+        self._window += count - self._credit
+        self._credit = 0
+        while self.send_some():
+            pass
+
     def packet_received(self, kind: int, fields: Fields) -> None:
         if kind == WINDOW_ADJUST:
-            self._window += fields.uint32() - self._credit
-            self._credit = 0
-            while self.send_some():
-                pass
+            self.window_grew(fields.uint32())
         elif kind == DATA:
             self.data_received(fields.string())
         elif kind == STDERR:

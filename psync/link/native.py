@@ -115,6 +115,9 @@ class NativeConnection:
     def data_received(self, channel: int, data: bytes) -> None:
         self._channel(channel).data_received(data)
 
+    def window_grew(self, channel: int, count: int) -> None:
+        self._channel(channel).window_grew(count)
+
     def writable(self) -> None:
         # The channel that has just sent goes to the back, so that a busy one cannot starve the others.
         while number_sent := [number for number, channel in list(self._channels.items()) if channel.send_some()]:

@@ -5,12 +5,13 @@ import contextlib
 import os
 import re
 import shlex
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from psync.errors import Exit, PsyncError
+from psync.errors import Exit, LinkLost, PsyncError
 from psync.link.host import Host, dedicated_key
-from psync.link.process import Collector, Result, last_words
+from psync.link.process import Collector, Result, capture, last_words
 from psync.link.streams import ChannelRefused, Connection
 from psync.options import Location, SshOptions
 
@@ -99,19 +100,26 @@ async def remove_key(location: Location, options: SshOptions) -> Outcome:
 
 
 async def _prove(location: Location, options: SshOptions, confined: bool) -> None:
-    host = await Host.resolve(location, options)
-    host.use_only_identity()
-    with contextlib.closing(host):
+    # A sender starts with its protocol version, a little-endian 32-bit number, before it reads any file.
+    command, proof = ("rsync --server --sender . .", b"\0\0\0") if confined else ("echo psync-setup:", _MARKER)
+    with contextlib.closing(await Host.resolve(location, options)) as host:
+        host.use_only_identity()
+        advice = "Check that its sshd reads ~/.ssh/authorized_keys, and that only you can write to your home and ~/.ssh"
+        refused = PsyncError(Exit.SSH, f"the new key does not log in to {host.label}. {advice}")
         try:
-            connection = await host.connect()
-        except PsyncError as error:
-            fix = (
-                "Check that its sshd reads ~/.ssh/authorized_keys, and that only you can write to your home and ~/.ssh"
-            )
-            raise PsyncError(error.code, f"the new key does not log in to {host.label}. {fix}") from error
-        # A sender starts with its protocol version, a 32-bit number in little-endian order, and reads no file yet.
-        command, proof = ("rsync --server --sender . .", b"\0\0\0") if confined else ("echo psync-setup:", _MARKER)
-        result = await _run(connection, host, command, b"")
+            connection = None if host.note else await host.connect()
+        except LinkLost:
+            raise
+        except PsyncError:
+            raise refused from None
+        if connection and not host.note:
+            result = await _run(connection, host, command, b"")
+        else:  # ssh would go on to the keys of ssh_config, so read in its log which one it used
+            with tempfile.NamedTemporaryFile() as log:
+                argv = [*host.ssh_command(), "-v", "-E", log.name, host.destination, command]
+                result = await capture(argv, host.ssh_env())
+                if os.fsencode(f"Server accepts key: {options.identity} ") not in log.read():
+                    raise refused
     if proof not in result.stdout:
         raise PsyncError(Exit.SSH, f"the new key logs in to {host.label} but runs nothing: {last_words(result.stderr)}")
 

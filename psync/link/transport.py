@@ -38,8 +38,10 @@ MAX_DATA = 128 * 1024  # in one packet, either way
 _MAX_PACKET = 256 * 1024
 _BUFFER = 4 * _MAX_PACKET
 _TAG = 16
-_SERVICE_ACCEPT, _KEX_INIT, _AUTH_FAILURE, _AUTH_SUCCESS, _OPENED, _REFUSED, _DATA = 6, 30, 51, 52, 91, 92, 94
-_AUTH_LAST = 79
+_MAX_PADDING = 19
+_SERVICE_ACCEPT, _KEX_INIT, _AUTH_FAILURE, _AUTH_SUCCESS, _AUTH_LAST = 6, 30, 51, 52, 79
+_GLOBAL_REQUEST, _OPENED, _REFUSED, _WINDOW_ADJUST, _DATA = 80, 91, 92, 93, 94
+_HOST_KEYS_NOTICE = bytes([_GLOBAL_REQUEST]) + strings(b"hostkeys-00@openssh.com") + b"\0"
 _HEAD = struct.Struct(">BBII")  # padding length, type, channel, then a length or a window's growth
 _LENGTH = struct.Struct(">I")
 _NONCE = struct.Struct(">4sQ")
@@ -51,6 +53,8 @@ class Listener(Protocol):
         """A message of the login, or about a channel. May raise ValueError if it is malformed."""
 
     def data_received(self, channel: int, data: bytes) -> None: ...
+
+    def window_grew(self, channel: int, count: int) -> None: ...
 
     def writable(self) -> None:
         """`can_send` may be true again."""
@@ -71,7 +75,7 @@ class _Relay:
     def _ignore(self, *_: object) -> None:
         pass
 
-    log_received_packet = process_connection_close = auth_succeeded = cancel = _ignore
+    log_received_packet = process_connection_close = close = auth_succeeded = cancel = _ignore
 
 
 class Transport(asyncssh.SSHClientConnection):
@@ -86,6 +90,7 @@ class Transport(asyncssh.SSHClientConnection):
         self._early_kex: Any = None
         self.kex_name = ""
         self._paused = False
+        self._padding = os.urandom(_MAX_PADDING)  # under GCM it need not differ between packets
         self._ciphers: dict[bytes, AESGCM] = {}
         self._plain = memoryview(bytearray(_BUFFER))
         self._scratch = memoryview(bytearray(MAX_DATA + 64))
@@ -139,15 +144,15 @@ class Transport(asyncssh.SSHClientConnection):
         seal, scratch = self._aead(cipher).encrypt_into, self._scratch
         fixed, counter = _NONCE.unpack(cipher._iv)
         packets = -(-len(data) // step)
-        out = memoryview(bytearray(len(data) + packets * (4 + _HEAD.size + 19 + _TAG)))
-        padding, at = os.urandom(19), 0
+        out = memoryview(bytearray(len(data) + packets * (4 + _HEAD.size + _MAX_PADDING + _TAG)))
+        at = 0
         for start in range(0, len(data), step):
             piece = data[start : start + step]
             end = _HEAD.size + len(piece)
             pad = 4 + -(end + 4) % 16
             _HEAD.pack_into(scratch, 0, pad, _DATA, channel, len(piece))
             scratch[_HEAD.size : end] = piece
-            scratch[end : end + 19] = padding
+            scratch[end : end + _MAX_PADDING] = self._padding
             out[at : at + 4] = length = _LENGTH.pack(end + pad)
             following = at + 4 + end + pad + _TAG
             seal(_NONCE.pack(fixed, counter), scratch[: end + pad], length, out[at + 4 : following])
@@ -189,6 +194,8 @@ class Transport(asyncssh.SSHClientConnection):
         self._listener.packet_received(_SERVICE_ACCEPT, b"")
 
     def process_packet(self, pkttype: int, pktid: int, packet: Any) -> Any:
+        if pkttype == _GLOBAL_REQUEST and packet.get_full_payload().startswith(_HOST_KEYS_NOTICE):
+            return True  # asyncssh would start a task for it, which a quick close leaves to warn
         ours = pkttype in (_AUTH_FAILURE, _OPENED, _REFUSED)
         result = ours or super().process_packet(pkttype, pktid, packet)
         if ours or pkttype == _AUTH_SUCCESS:
@@ -216,7 +223,7 @@ class Transport(asyncssh.SSHClientConnection):
         try:
             while at < len(buffer) and self._transport:
                 cipher = self._gcm(self._recv_encryption)
-                if cipher is None or self._inpbuf or self._recv_handler != self._recv_pkthdr:
+                if not cipher or self._inpbuf or self._kexinit_received or self._recv_handler != self._recv_pkthdr:
                     self.data_received(buffer[at:].tobytes())
                     return len(buffer)
                 used, other = self._open_data(cipher, buffer[at:])
@@ -231,10 +238,11 @@ class Transport(asyncssh.SSHClientConnection):
         return at if self._transport else len(buffer)
 
     def _open_data(self, cipher: Any, buffer: memoryview) -> tuple[int, int]:
-        """Deliver a run of data packets. Returns their length, and that of a following packet of another kind."""
+        """Deliver a run of data and window packets. Returns their length, and that of the next packet if whole."""
         unseal, plain = self._aead(cipher).decrypt_into, self._plain
         fixed, counter = _NONCE.unpack(cipher._iv)
         pieces: dict[int, list[memoryview]] = {}
+        grants: dict[int, int] = {}
         at = other = packets = 0
         while at + 4 <= len(buffer):
             (length,) = _LENGTH.unpack_from(buffer, at)
@@ -246,18 +254,24 @@ class Transport(asyncssh.SSHClientConnection):
             nonce = _NONCE.pack(fixed, (counter + packets) & _COUNTER_MASK)
             unseal(nonce, buffer[at + 4 : end], buffer[at : at + 4], plain[at : at + length])
             pad, kind, channel, size = _HEAD.unpack_from(plain, at)
-            if kind != _DATA or _HEAD.size + size + pad != length or self._kexinit_received:
+            if kind == _DATA and _HEAD.size + size + pad == length:
+                pieces.setdefault(channel, []).append(plain[at + _HEAD.size : at + _HEAD.size + size])
+            elif kind == _WINDOW_ADJUST and _HEAD.size + pad == length:
+                grants[channel] = grants.get(channel, 0) + size
+            else:
                 other = end - at
                 break
-            pieces.setdefault(channel, []).append(plain[at + _HEAD.size : at + _HEAD.size + size])
             at, packets = end, packets + 1
         if packets:
             cipher._iv = _NONCE.pack(fixed, (counter + packets) & _COUNTER_MASK)
             self._recv_seq = (self._recv_seq + packets) & 0xFFFFFFFF
             self._rekey_bytes_recv += at
             self._rekey_packets_recv += packets
-            self._reset_keepalive_timer()
+            if self._keepalive_interval:
+                self._reset_keepalive_timer()
             self._check_rekey()
+            for channel, count in grants.items():
+                self._listener.window_grew(channel, count)
             for channel, views in pieces.items():
                 self._listener.data_received(channel, b"".join(views))
         return at, other
