@@ -109,6 +109,7 @@ class Sshd:
             f"HostKey {self.host_key}",
             f"AuthorizedKeysFile {self.authorized_keys}",
             f"SetEnv HOME={self.far_home} PATH=/usr/bin:/bin",
+            "KexAlgorithms -sntrup*",  # it costs each ssh login a tenth of a second
             "PidFile none",
             "StrictModes no",
             "PasswordAuthentication no",

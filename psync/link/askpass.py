@@ -39,7 +39,6 @@ class Askpass:
     def environment(self) -> dict[str, str]:
         return {
             "SSH_ASKPASS": str(Path(__file__).with_name("askpass.sh")),
-            "SSH_ASKPASS_REQUIRE": "force",
             "PSYNC_ASKPASS_PYTHON": sys.executable,
             "PSYNC_ASKPASS_SOCKET": self._path,
         }
@@ -79,3 +78,9 @@ class Askpass:
         if answer is None:
             self.refusal = f"nobody answered {prompt.strip()!r}"
         return answer
+
+
+def ssh_environment(askpass: Askpass | None) -> dict[str, str]:
+    """Without an Askpass every prompt fails, also those of a jump host's ssh, which does not inherit BatchMode."""
+    relay = askpass.environment() if askpass else {"SSH_ASKPASS": "false"}
+    return {**os.environ, **relay, "SSH_ASKPASS_REQUIRE": "force"}

@@ -4,6 +4,7 @@ import asyncio
 import signal
 from collections import deque
 
+from psync.errors import LinkLost
 from psync.link.encoding import Fields, strings, uint32
 from psync.link.process import printable
 from psync.link.streams import STDERR_TAIL, ChannelRefused, Receiver
@@ -121,6 +122,8 @@ class Channel:
             self.opened.set_exception(error)
             self.opened.exception()  # nobody may be waiting, which asyncio would log
         elif self._receiver:
+            if self._status is None and isinstance(error, LinkLost):  # as ssh would say it
+                self._stderr += f"{error}\n".encode(errors="replace")
             self._receiver.stream_closed(self._status, self._stderr)
 
     def _requested(self, fields: Fields) -> None:

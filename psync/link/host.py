@@ -7,13 +7,14 @@ import os
 import re
 import shutil
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from psync.errors import Exit, LinkLost, PsyncError
-from psync.link import known_hosts, tcp
-from psync.link.askpass import Askpass
+from psync.link import known_hosts, opening, tcp
+from psync.link.askpass import Askpass, ssh_environment
 from psync.link.identities import NeedsOpenSsh, from_files
 from psync.link.mux import MuxConnection
 from psync.link.openssh import MasterConnection, plain_session
@@ -148,10 +149,9 @@ class Host:
         """The whole environment for `ssh_command()`. It answers ssh's prompts until `close()`."""
         if not self._route:
             return dict(os.environ)
-        if not self._can_answer():  # a jump host's ssh does not inherit BatchMode
-            return {**os.environ, "SSH_ASKPASS": "false", "SSH_ASKPASS_REQUIRE": "force"}
-        self._askpass = self._askpass or Askpass(self._secrets)
-        return {**os.environ, **self._askpass.environment()}
+        if self._can_answer() and not self._askpass:
+            self._askpass = Askpass(self._secrets)
+        return ssh_environment(self._askpass)
 
     def close(self) -> None:
         """Drop this process's connections and temporary files."""
@@ -183,32 +183,43 @@ class Host:
         if not shutil.which(self._argv[0]):
             raise PsyncError(Exit.SSH, f"cannot log in to {self.label} without {self.note}; install OpenSSH's client")
         master = MasterConnection(self.label, route.settings.environment())
+        askpass = Askpass(self._secrets) if self._can_answer() else None
         try:
-            argv, env = self.ssh_command(), self.ssh_env()
-            await master.log_in(argv, self.destination, env, self._askpass, route.timeout)
+            await master.log_in(self.ssh_command(), self.destination, askpass, route.timeout)
         except BaseException:
             master.close()
             raise
+        finally:
+            if askpass:
+                askpass.close()
         return master
 
     async def _connect_natively(self, route: Route) -> Connection:
         # The import takes as long as two round trips of a long link, so it runs beside the first two.
-        importing = asyncio.get_running_loop().run_in_executor(None, importlib.import_module, "psync.link.native")
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        preparing = loop.run_in_executor(thread, opening.prepare, route)
+        importing = loop.run_in_executor(thread, importlib.import_module, "psync.link.native")
+        thread.shutdown(wait=False)
         place = f"{route.settings.hostname} port {route.settings.port}"
         try:
             with contextlib.ExitStack() as on_failure:
                 async with asyncio.timeout(route.timeout):
                     sock = on_failure.enter_context(await tcp.dial(route.settings))
-                sock.send(f"SSH-2.0-{CLIENT_VERSION}\r\n".encode())
+                begun = await preparing
+                await loop.sock_sendall(
+                    sock, f"SSH-2.0-{CLIENT_VERSION}\r\n".encode() + (begun.packets() if begun else b"")
+                )
                 await importing
                 from psync.link.native import NativeConnection
 
-                connection = NativeConnection(route, sock)
+                connection = NativeConnection(route, sock, begun)
                 on_failure.pop_all()  # the socket is the connection's now
                 on_failure.callback(connection.close)
                 await connection.log_in(self._secrets)
                 on_failure.pop_all()
                 return connection
+        except opening.WrongGuess:
+            return await self._connect_natively(route)
         except TimeoutError:
             message = f"{place} did not answer within {route.timeout:g} s; check the address, or raise --contimeout"
             raise LinkLost(Exit.CONNECT_TIMEOUT, message) from None

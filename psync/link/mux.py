@@ -9,7 +9,7 @@ import socket
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from psync.errors import Exit, LinkLost
+from psync.errors import Exit, LinkLost, PsyncError
 from psync.link.encoding import Fields, strings, uint32
 from psync.link.process import PipeStream, printable
 from psync.link.streams import ChannelRefused, Receiver, Stream, TcpInfo
@@ -70,7 +70,23 @@ class MuxConnection:
     async def open_sftp(self) -> "SFTPClient":
         from psync.link.sftp import start_sftp
 
-        return await start_sftp(lambda receiver: self.open("sftp", receiver, subsystem=True), self._label)
+        try:
+            return await start_sftp(lambda receiver: self.open("sftp", receiver, subsystem=True), self._label)
+        except LinkLost:
+            # The master ends a refused subsystem without a status, just as when its link dies.
+            if self._closed or not await self._master_lives():
+                raise
+            raise PsyncError(Exit.UNSUPPORTED, f"{self._label} does not serve SFTP") from None
+
+    async def _master_lives(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as control:
+            control.setblocking(False)
+            try:
+                await asyncio.get_running_loop().sock_connect(control, self._path)
+                await _receive(control)
+            except (OSError, EOFError):
+                return False
+        return True
 
     def tcp_info(self) -> TcpInfo | None:
         return None

@@ -13,6 +13,7 @@ from psync.link.channel import OPEN, Channel
 from psync.link.encoding import Fields
 from psync.link.identities import NeedsOpenSsh
 from psync.link.login import Login, Replies
+from psync.link.opening import KEX, Opening, WrongGuess
 from psync.link.process import printable
 from psync.link.prompts import Secrets
 from psync.link.route import CLIENT_VERSION, Route
@@ -25,7 +26,7 @@ _REKEY_BYTES = 64 << 30
 
 
 class NativeConnection:
-    def __init__(self, route: Route, sock: socket.socket) -> None:
+    def __init__(self, route: Route, sock: socket.socket, opening: Opening | None) -> None:
         self._route = route
         self._socket = sock
         self._loop = asyncio.get_running_loop()
@@ -34,20 +35,20 @@ class NativeConnection:
         self._numbers = itertools.count()
         self._environment = {os.fsencode(k): os.fsencode(v) for k, v in route.settings.environment().items()}
         self._ended: str | None = None
-        self._transport = Transport(_options(route), self, route.early_kex)
+        self._early_kex = KEX if opening else route.early_kex
+        self._transport = Transport(_options(route, self._early_kex, opening), self, self._early_kex, opening)
         self._first_channel: Channel | None = None  # asked for during the login
 
     async def log_in(self, secrets: Secrets) -> None:
-        """Raises NeedsOpenSsh, PsyncError, TimeoutError or OSError."""
+        """Raises WrongGuess, NeedsOpenSsh, PsyncError, TimeoutError or OSError."""
         label, transport = self._route.label, self._transport
-        self._first_channel = self._new_channel()
-        login = Login(self._route, secrets, transport, self._replies, self._first_channel.ask_to_open)
+        first_channel = self._first_channel = self._new_channel()
+        login = Login(self._route, secrets, transport, self._replies, first_channel.ask_to_open)
+        reader = Socket(transport, lambda: None if first_channel.opened.done() else tcp.acknowledge(self._socket))
         transport.on_keys = lambda: self._replies.put_nowait((0, b""))
         try:
-            await self._loop.create_connection(lambda: Socket(transport), sock=self._socket)
-            async with asyncio.timeout(self._route.timeout):
-                if isinstance(failure := await self._replies.get(), Exception):
-                    raise failure
+            await self._loop.create_connection(lambda: reader, sock=self._socket)
+            await self._exchange_keys()
             await login.run()
             if transport.is_openssh and transport.kex_name.startswith(("curve25519-", "ecdh-", "mlkem")):
                 self._route.early_kex = transport.kex_name
@@ -64,6 +65,21 @@ class NativeConnection:
                 raise PsyncError(Exit.SSH, f"{label} hung up on the password or code: {reason}") from None
             fix = "it may be at its limit of logins (MaxStartups), or block this address"
             raise LinkLost(Exit.SSH, f"{label} hung up during the login ({reason}); {fix}") from None
+
+    async def _exchange_keys(self) -> None:
+        try:
+            async with asyncio.timeout(self._route.timeout):
+                failure = await self._replies.get()
+        except TimeoutError as error:
+            failure = error
+        if not isinstance(failure, Exception):
+            return
+        greeted = self._transport.get_extra_info("server_version")
+        if self._early_kex and greeted and not isinstance(failure, asyncssh.HostKeyNotVerifiable):
+            self._route.may_guess, self._route.early_kex = False, None
+            if not isinstance(failure, TimeoutError):
+                raise WrongGuess
+        raise failure
 
     async def open(self, command: str, receiver: Receiver, first: bytes = b"", kind: bytes = b"exec") -> Stream:
         if self._ended:
@@ -144,7 +160,7 @@ class NativeConnection:
         return self._channels[number]
 
 
-def _options(route: Route) -> asyncssh.SSHClientConnectionOptions:
+def _options(route: Route, kex: str | None, opening: Opening | None) -> asyncssh.SSHClientConnectionOptions:
     settings, known = route.settings, route.host_keys
 
     def usable(kind: str, names: list[str]) -> Any:
@@ -168,11 +184,11 @@ def _options(route: Route) -> asyncssh.SSHClientConnectionOptions:
         client_version=CLIENT_VERSION,
         known_hosts=(trusted, authorities, revoked),
         host_key_alias=settings.get("hostkeyalias") or None,
-        server_host_key_algs=usable("key", host_key_algorithms),
+        server_host_key_algs=usable("key", opening.host_key_algorithms if opening else host_key_algorithms),
         ca_signature_algs=usable("key", settings.names("casignaturealgorithms")),
-        kex_algs=usable("kex", [route.early_kex] if route.early_kex else settings.names("kexalgorithms")),
-        encryption_algs=usable("cipher", settings.ciphers()),
-        mac_algs=usable("mac", settings.names("macs")),
+        kex_algs=usable("kex", [kex] if kex else settings.names("kexalgorithms")),
+        encryption_algs=usable("cipher", opening.ciphers if opening else settings.ciphers()),
+        mac_algs=usable("mac", opening.macs if opening else settings.names("macs")),
         compression_algs=["none"],
         rekey_bytes=rekey_bytes or _REKEY_BYTES,
         rekey_seconds=rekey_seconds or 24 * 3600,

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 
 from psync.errors import Exit, LinkLost, PsyncError
-from psync.link.askpass import Askpass, socket_folder
+from psync.link.askpass import Askpass, socket_folder, ssh_environment
 from psync.link.mux import MuxConnection
 from psync.link.process import Collector, ProcessStream, last_words
 from psync.link.settings import Settings
@@ -46,12 +46,10 @@ class MasterConnection(MuxConnection):
         self._master: ProcessStream | None = None
         super().__init__(os.path.join(self._folder, "control"), label, environment)
 
-    async def log_in(
-        self, argv: Sequence[str], destination: str, env: Mapping[str, str], askpass: Askpass | None, timeout: float
-    ) -> None:
+    async def log_in(self, argv: Sequence[str], destination: str, askpass: Askpass | None, timeout: float) -> None:
         flags = [flag for flag in argv[1:] if not flag.startswith("-osessiontype=")]
         master = [argv[0], "-N", "-oControlMaster=yes", "-oControlPersist=no", *flags, "-S", self._path]
-        ending = Collector()
+        ending, env = Collector(), ssh_environment(askpass)
         self._master = ProcessStream(
             ["/bin/sh", "-c", _TETHER, self._folder, *master, "--", destination], ending, b"", env
         )

@@ -20,5 +20,6 @@ class Route:
 
     # sshd leaves Nagle's algorithm on during a login, so each small reply that follows another costs a round trip.
     # Requests sent ahead of their turn let its replies travel together. OpenSSH takes them in order.
+    may_guess: bool = True  # whether to begin the usual key exchange unasked; not once that has failed
     early_kex: str | None = None  # the key exchange that the first login agreed on
     early_channel: bool = True  # whether to ask for a channel right behind the last key; not once that has failed

@@ -1,6 +1,7 @@
 """Our own sockets: connecting, and what the kernel knows about them."""
 
 import asyncio
+import contextlib
 import socket
 import struct
 import sys
@@ -57,6 +58,12 @@ async def _connect(family: int, address: tuple[object, ...]) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def acknowledge(sock: socket.socket) -> None:
+    """Send the ACK now. During a login, sshd's next reply waits for it, which a delayed ACK makes 40 ms longer."""
+    with contextlib.suppress(OSError, AttributeError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
 def read_info(sock: socket.socket) -> TcpInfo | None:

@@ -1,4 +1,4 @@
-"""SSH's transport layer: asyncssh's key exchange and ciphers. Every use of asyncssh's internals is in this file.
+"""SSH's transport layer: asyncssh's key exchange and ciphers. Every use of asyncssh's private names is in this file.
 
 Logins and channels are built on it by psync, because asyncssh's own wait for a reply at every step and copy each byte
 many times. For the same reason, channel data under AES-GCM is sealed and opened here.
@@ -7,6 +7,7 @@ many times. For the same reason, channel data under AES-GCM is sealed and opened
 import asyncio
 import os
 import struct
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -15,6 +16,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from psync.link.encoding import strings, uint32
+from psync.link.opening import Opening
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about old ciphers; cron would mail it
@@ -81,12 +83,18 @@ class _Relay:
 class Transport(asyncssh.SSHClientConnection):
     """The caller has sent our version line already, so that the server's answer travels while asyncssh is imported."""
 
-    def __init__(self, options: asyncssh.SSHClientConnectionOptions, listener: Listener, kex: str | None) -> None:
-        """`kex`, if given, is the only key exchange in `options`, and is begun without waiting for the server."""
+    def __init__(
+        self, options: asyncssh.SSHClientConnectionOptions, listener: Listener, kex: str | None, opening: Opening | None
+    ) -> None:
+        """`kex`, if given, is the only key exchange in `options`, and is begun without waiting for the server.
+
+        With an `opening`, the caller has begun it already.
+        """
         super().__init__(asyncio.get_running_loop(), options)
         self._listener = listener
         self._auth = self._relay = cast(Any, _Relay(listener))
         self._early_name = kex
+        self._opening = opening
         self._early_kex: Any = None
         self.kex_name = ""
         self._paused = False
@@ -168,11 +176,18 @@ class Transport(asyncssh.SSHClientConnection):
 
     def _send_version(self) -> None:
         self._client_version = b"SSH-2.0-" + self._version
-        if self._early_name:
+        if not self._early_name:
+            return
+        kex: Any = asyncssh.kex.get_kex(self, self._early_name.encode())
+        if self._opening:
+            self._client_kexinit, self._send_seq = self._opening.offer, 2
+            self._rekey_time = time.monotonic() + self._rekey_seconds
+            kex._priv._priv_key = self._opening.private
+            kex._client_pub = kex._priv.get_public()
+        else:
             self._send_kexinit()
-            kex: Any = asyncssh.kex.get_kex(self, self._early_name.encode())
             kex._send_init()
-            self._early_kex = kex
+        self._early_kex = kex
 
     def _send_kexinit(self) -> None:
         if not self._early_kex:
@@ -292,7 +307,8 @@ class Transport(asyncssh.SSHClientConnection):
 class Socket(asyncio.BufferedProtocol):
     """Reads into one buffer, where packets are decrypted without being copied first."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, on_read: Callable[[], None]) -> None:
+        self._on_read = on_read
         self._ssh = transport
         self._buffer = memoryview(bytearray(_BUFFER))
         self._filled = 0
@@ -313,6 +329,7 @@ class Socket(asyncio.BufferedProtocol):
         return self._buffer[self._filled :]
 
     def buffer_updated(self, nbytes: int) -> None:
+        self._on_read()
         end = self._filled + nbytes
         used = self._ssh.take(self._buffer[:end])
         self._filled = end - used

@@ -1,0 +1,289 @@
+"""What every kind of connection promises, against a real sshd."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import random
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+import uvloop
+from sshd import Sshd
+
+from psync.errors import Exit, LinkLost, PsyncError
+from psync.link.host import Host
+from psync.link.process import Collector, open_process
+from psync.link.streams import ChannelRefused
+from psync.options import Location, SshOptions
+
+WAYS = {"native": (), "ssh": ("ssh",), "rsh": ("env", "ssh")}
+DATA = random.Random(1).randbytes(2_500_003)  # more than sshd's window
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    """Starts a server, and gives this process its client's environment."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*options, **keywords):
+            server = stack.enter_context(Sshd(tmp_path, *options, **keywords))
+            for name in set(os.environ) - set(server.env):
+                monkeypatch.delenv(name)
+            for name, value in server.env.items():
+                monkeypatch.setenv(name, value)
+            return server
+
+        yield start
+
+
+@contextlib.asynccontextmanager
+async def far(way="native", name="far", **options):
+    with contextlib.closing(await Host.resolve(Location(b"", name), SshOptions(WAYS[way], **options))) as host:
+        yield host
+
+
+async def run(connection, command, first=b""):
+    collector = Collector()
+    await connection.open(command, collector, first)
+    return await collector.result
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("loop", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_streams_carry_bytes_status_and_stderr(serve, way, loop):
+    async def main():
+        async with far(way) as host:
+            for copy in range(2):  # a later login takes a shorter path
+                with (
+                    contextlib.closing(pickle.loads(pickle.dumps(host))) if copy else contextlib.nullcontext(host) as h
+                ):
+                    connection = await h.connect()
+                    command = f"head -c {len(DATA)}; echo oops >&2; exit 3"
+                    for result in await asyncio.gather(*(run(connection, command, DATA) for _ in range(2))):
+                        assert (result.status, result.stderr, result.stdout == DATA) == (3, b"oops\n", True)
+            assert (host.note is None) == (way == "native")
+
+    server = serve()
+    loop(main())
+    assert server.logins() == (4 if way == "rsh" else 2)
+
+
+@pytest.mark.parametrize(
+    ("option", "config"),
+    [
+        ("RekeyLimit 300K", ""),
+        ("", "RekeyLimit 300K\nServerAliveInterval 1"),
+        ("Ciphers aes256-gcm@openssh.com", ""),
+        ("Ciphers chacha20-poly1305@openssh.com\nRekeyLimit 1M", ""),
+        ("KexAlgorithms ecdh-sha2-nistp256", "Ciphers aes128-ctr"),
+        ("KexAlgorithms diffie-hellman-group14-sha256", "KexAlgorithms +diffie-hellman-group14-sha256"),
+    ],
+)
+async def test_other_algorithms_and_new_keys_in_mid_stream(serve, option, config):
+    serve(option, client_config=config)
+    async with far() as host:
+        for _ in range(2):
+            assert (await run(await host.connect(), f"head -c {len(DATA)}", DATA)).stdout == DATA
+        assert host.note is None
+
+
+async def test_writes_of_every_size_keep_their_order(serve):
+    serve()
+    sizes = [*range(40), 32767, 32768, 32769, 262144, 262145]
+    async with far() as host:
+        collector = Collector()
+        stream = await (await host.connect()).open(f"head -c {sum(sizes)}", collector)
+        for size in sizes:
+            stream.write(DATA[:size])
+        assert (await collector.result).stdout == b"".join(DATA[:size] for size in sizes)
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_closing_a_stream_ends_its_input(serve, way):
+    serve()
+    async with far(way) as host:
+        collector = Collector()
+        stream = await (await host.connect()).open("cat; echo after", collector, b"before ")
+        stream.close()
+        stream.close()
+        stream.write(b"dropped")
+        assert (await collector.result).stdout == b"before after\n"
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_sftp(serve, way, tmp_path):
+    serve()
+    path = os.fsencode(tmp_path) + b"/\xff"
+    async with far(way) as host, await (await host.connect()).open_sftp() as sftp, sftp.open(path, "wb") as file:
+        await file.write(DATA)
+    with open(path, "rb") as copy:
+        assert copy.read() == DATA
+
+
+@pytest.mark.parametrize("way", ["native", "ssh"])
+async def test_a_server_without_sftp(serve, way):
+    serve("Subsystem other /bin/false")
+    async with far(way) as host:
+        with pytest.raises(PsyncError) as caught:
+            await (await host.connect()).open_sftp()
+    assert (type(caught.value), caught.value.code) == (PsyncError, Exit.UNSUPPORTED)
+
+
+@pytest.mark.parametrize("way", ["native", "ssh"])
+async def test_max_sessions_refuses_a_channel_and_keeps_the_connection(serve, way):
+    server = serve("MaxSessions 1")
+    async with far(way) as host:
+        connection, collector = await host.connect(), Collector()
+        stream = await connection.open("head -c 2", collector)
+        with pytest.raises(ChannelRefused):
+            await connection.open("true", Collector())
+        stream.write(b"ok")
+        assert (await collector.result).stdout == b"ok"
+    assert server.logins() == 1
+
+
+@pytest.mark.parametrize("way", ["native", "ssh"])
+@pytest.mark.parametrize("by", ["us", "server"])
+async def test_a_dropped_connection_ends_its_streams_without_a_status(serve, way, by):
+    server = serve()
+    async with far(way) as host:
+        connection, collector = await host.connect(), Collector()
+        await connection.open("cat", collector)
+        if by == "us":
+            connection.close()
+        else:
+            for pid in server.pids():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        assert (await collector.result).status is None
+        with pytest.raises(LinkLost):
+            await connection.open("true", Collector())
+        await until(lambda: not server.pids())
+
+
+async def test_no_ssh_outlives_a_killed_psync(serve, tmp_path):
+    server = serve()
+    program = """
+import asyncio, os
+from psync.link.host import *
+async def main():
+    await (await Host.resolve(Location(b"", "far"), SshOptions(("ssh",)))).connect()
+    os.kill(os.getpid(), 9)
+asyncio.run(main())
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9
+    assert server.logins() == 1
+    await until(lambda: not server.pids())
+
+
+@pytest.mark.parametrize("shell", ["sh", "fish", "tcsh"])
+async def test_any_login_shell_and_its_chatter(serve, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    serve(f'ForceCommand echo welcome; exec {shutil.which(shell)} -c "$SSH_ORIGINAL_COMMAND"')
+    async with far() as host:
+        assert (await run(await host.connect(), "head -c 2", b"ok")).stdout == b"welcome\nok"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="TCP_INFO is Linux's")
+async def test_tcp_info_and_congestion(serve):
+    serve()
+    async with far() as host:
+        connection = await host.connect()
+        await run(connection, f"head -c {len(DATA)}", DATA)
+        assert connection.set_congestion("reno")
+        assert not connection.set_congestion("no-such")
+        info = connection.tcp_info()
+        assert info.congestion == "reno"
+        assert len(DATA) < info.bytes_acked < 1.01 * len(DATA)
+        assert len(DATA) < info.bytes_received < 1.01 * len(DATA)
+        connection.close()
+        assert connection.tcp_info() is None
+
+
+@contextlib.asynccontextmanager
+async def relay(port, alter):
+    """A TCP relay that passes each piece through `alter(upward, piece)`, and yields its own port."""
+
+    async def pump(reader, writer, upward):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while piece := await reader.read(1 << 16):
+                writer.write(await alter(upward, piece))
+
+    async def accept(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(pump(reader, far_writer, True), pump(far_reader, writer, False))
+
+    with contextlib.closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as listener:
+        yield listener.sockets[0].getsockname()[1]
+
+
+async def test_a_damaged_packet_is_never_delivered(serve):
+    server, seen = serve(), 0
+    server.configure(f"HostKeyAlias [127.0.0.1]:{server.port}")
+
+    async def damage(upward, piece):
+        nonlocal seen
+        seen += 0 if upward else len(piece)
+        return piece[:-1] + bytes([piece[-1] ^ 1]) if seen > 500_000 and not upward else piece
+
+    async with relay(server.port, damage) as port, far(port=port) as host:
+        result = await run(await host.connect(), "head -c 5000000 /dev/zero")
+    assert result.status is None
+    assert not any(result.stdout)
+
+
+async def test_a_login_takes_three_flights_to_its_first_output(serve):
+    """Key exchange; login and channel; command and input. The relay lets a flight through only when all is quiet."""
+    server, flights = serve(), 0
+    server.configure(f"HostKeyAlias [127.0.0.1]:{server.port}")
+
+    def pump(listener):
+        nonlocal flights
+        with listener.accept()[0] as near, socket.create_connection(("127.0.0.1", server.port)) as distant:
+            held = b""
+            while True:
+                ready, _, _ = select.select([near, distant], [], [], 0.3)
+                if not ready and held:
+                    flights += 1
+                    distant.sendall(held)
+                    held = b""
+                for end in ready:
+                    if not (piece := end.recv(1 << 16)):
+                        return
+                    if end is near:
+                        held += piece
+                    else:
+                        near.sendall(piece)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=pump, args=[listener], daemon=True).start()
+        async with far(port=listener.getsockname()[1]) as host:
+            assert (await run(await host.connect(), "head -c 2", b"ok")).stdout == b"ok"
+            assert flights == 3
+
+
+async def test_a_local_process():
+    collector = Collector()
+    await open_process(["sh", "-c", f"head -c {len(DATA)}; echo $X >&2; kill $$"], collector, DATA, {"X": "y"})
+    result = await collector.result
+    assert (result.status, result.stderr, result.stdout == DATA) == (128 + signal.SIGTERM, b"y\n", True)
+
+
+def test_imports_are_lazy_and_silent():
+    program = "import sys, psync.link.host; assert 'asyncssh' not in sys.modules; import psync.link.native"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
