@@ -92,7 +92,7 @@ class Options:
     max_delete: int | None = None
     max_change: Share | None = None
     allow_empty_source: bool = False
-    require_mount: bool = False
+    require_mount: tuple[bytes, ...] = ()  # mount points; an empty one asks that the destination not be on /
     accept_mount_change: bool = False
     remove_source_files: bool = False
 

@@ -117,6 +117,8 @@ class _Draft:
                     self._add_filter(_FILTER_FILE_RULES[settings[key] - 1])
             case "link_dest":
                 settings[key] = (*settings.get(key, ()), value)
+            case "require_mount" | "require_mount_at":
+                settings["require_mount"] = (*settings.get("require_mount", ()), b"" if value is True else value)
             case "chmod":
                 settings[key] = f"{settings[key]},{value}" if key in settings else value
             case "chown":

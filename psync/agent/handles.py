@@ -1,0 +1,71 @@
+"""Directories opened one name at a time, so that no symlink is followed and no path is too long."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Callable
+
+from .entries import check_path, split
+
+_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_KEPT = 32
+# O_NONBLOCK: should a FIFO have taken a file's place, opening it must not wait.
+READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+
+
+class Handles:
+    """Open directories under one root. A handle stays valid until the next but one is asked for, or `close`."""
+
+    def __init__(self, root: bytes, follows: Callable[[bytes], bool] = lambda path: False) -> None:
+        self.root = root
+        self._follows = follows
+        self._open: dict[bytes, int] = {}
+
+    def __call__(self, path: bytes) -> int:
+        if path not in self._open:
+            check_path(path)
+        below = []
+        while path and path not in self._open:
+            below.append(path)
+            path = split(path)[0]
+        fd = self._open.pop(path) if path in self._open else os.open(self.root, _PASS_THROUGH)
+        self._open[path] = fd
+        parent = fd
+        for path in reversed(below):
+            flags = _PASS_THROUGH if self._follows(path) else _PASS_THROUGH | os.O_NOFOLLOW
+            fd = self._open[path] = os.open(split(path)[1], flags, dir_fd=fd)
+            if len(self._open) > _KEPT:
+                os.close(self._open.pop(next(key for key, kept in self._open.items() if kept != parent)))
+        return fd
+
+    def make(self, path: bytes) -> int:
+        """The same, making what is missing."""
+        names = path.split(b"/") if path else []
+        for depth, name in enumerate(names):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(name, dir_fd=self(b"/".join(names[:depth])))
+        return self(path)
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+
+def readable(handle: int) -> int:
+    """A new descriptor for a directory, which can be listed, locked and flushed."""
+    return os.open(b".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+
+
+def list_names(handle: int) -> bytes:
+    """A directory's names, joined with NULs."""
+    fd = readable(handle)
+    try:
+        return os.fsencode("\0".join(os.listdir(fd)))
+    finally:
+        os.close(fd)
+
+
+def absolute(path: bytes) -> bytes:
+    """Unlike os.path.abspath, this leaves '..' alone: after a symlink it does not undo the name before it."""
+    return path if path.startswith(b"/") else os.path.join(os.getcwdb(), path)

@@ -1,0 +1,230 @@
+"""Large files, which many lanes write in spans.
+
+Fencing: a span is written under a shared flock, after checking that the temporary name still leads to that file.
+Committing or taking over a partial file renames it under an exclusive one. So a repeated span that comes late, or an
+agent left over from a lost connection, can never write into a file that someone else now answers for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+from collections import deque
+from typing import Iterator
+
+from . import content, system, temps
+from .attributes import creation_mode
+from .coding import hasher, unseal
+from .committer import Committer, Staged, Ticket, install_all
+from .entries import join
+from .frames import Bytes, ProtocolError
+from .handles import READ, Handles, list_names
+from .messages import FENCED, Begun, Coding, Fault, Large, Stamp, fault
+from .reader import BULKY, Reader
+from .target import REOPEN, Target, create, discard
+from .writer import Reply, attribute_fault
+
+
+def _lock(fd: int, how: int) -> None:
+    try:
+        fcntl.flock(fd, how)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+class Partials:
+    def __init__(self, target: Target, committer: Committer) -> None:
+        self._target = target
+        self._committer = committer
+        self._copier = content.Copier()
+        self._written: deque[tuple[str, int, int]] = deque()
+        partial_dir = target.writing.partial_dir or b""
+        self._shared = Handles(partial_dir) if partial_dir.startswith(b"/") else None
+
+    def _name(self, file: Large, sealed: bool = False) -> bytes:
+        """The temporary name; or the one that it takes when it is complete, which no span is written to."""
+        token = f"{int(file.token, 16) ^ 1:08x}" if sealed else file.token
+        return temps.partial_name(self._target.writing.job, join(file.directory, file.entry.name), token)
+
+    def _holder(self, file: Large, make: bool = False) -> int:
+        """The directory of the partial file."""
+        if self._shared:
+            if make:
+                os.makedirs(self._shared.root, 0o700, exist_ok=True)
+            return self._shared(b"")
+        path = join(file.directory, self._target.writing.partial_dir or b"")
+        making = make and self._target.writing.partial_dir
+        return self._target.directory.make(path) if making else self._target.directory(path)
+
+    @contextlib.contextmanager
+    def opened(self, file: Large, how: int = fcntl.LOCK_SH) -> Iterator[int]:
+        holder = self._holder(file)
+        name = file.entry.name if self._target.writing.inplace else self._name(file)
+        try:
+            fd = os.open(name, REOPEN, dir_fd=holder)
+            try:
+                _lock(fd, how)
+                if not os.path.samestat(os.fstat(fd), os.lstat(name, dir_fd=holder)):
+                    raise FileNotFoundError
+            except BaseException:
+                os.close(fd)
+                raise
+        except FileNotFoundError:
+            raise OSError(FENCED, "its partial file was removed") from None
+        try:
+            yield fd
+        finally:
+            _lock(fd, fcntl.LOCK_UN)
+            os.close(fd)
+
+    def open_basis(self, path: bytes, name: bytes) -> int | None:
+        """An older version of a file: under its real name, or else in --link-dest."""
+        for handles in (self._target.directory, *self._target.references):
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG(os.lstat(name, dir_fd=handles(path)).st_mode):
+                    return os.open(name, READ | os.O_NOFOLLOW, dir_fd=handles(path))
+        return None
+
+    def begin(self, file: Large, earlier: list[bytes]) -> Begun:
+        """Make the partial file, taking over one of the `earlier` temporary files of its directory if it can."""
+        target, entry = self._target, file.entry
+        target.announce()
+        basis = None
+        if target.writing.inplace:
+            fd = target.open_in_place(file.directory, entry.name, creation_mode(entry))
+        else:
+            basis = self.open_basis(file.directory, entry.name)
+            holder = self._holder(file, make=True)
+            if target.writing.partial_dir:
+                if os.fstat(holder).st_dev != os.fstat(target.directory(file.directory)).st_dev:
+                    raise OSError(errno.EXDEV, "--partial-dir is on another file system")
+                earlier = list_names(holder).split(b"\0")
+            fd = self._take_over(holder, earlier, self._name(file)) or create(
+                holder, self._name(file), creation_mode(entry)
+            )
+        try:
+            held = content.extents(fd, min(os.fstat(fd).st_size, entry.size))
+            os.ftruncate(fd, entry.size)
+            if file.reserve:
+                system.preallocate(fd, entry.size)
+            return Begun(content.pack_spans(held), 0 if basis is None else os.fstat(basis).st_size)
+        finally:
+            os.close(fd)
+            if basis is not None:
+                os.close(basis)
+
+    def _take_over(self, holder: int, earlier: list[bytes], name: bytes) -> int | None:
+        taken = None
+        for old in earlier:
+            if temps.stem(old) != temps.stem(name) or not temps.is_temp(old):
+                continue
+            with contextlib.suppress(OSError):
+                info = os.lstat(old, dir_fd=holder)
+                # Another link to it, or another owner, would let someone else see or change what is written.
+                ours = stat.S_ISREG(info.st_mode) and info.st_nlink == 1 and info.st_uid == os.geteuid()
+                if taken is None and ours:
+                    fd = os.open(old, REOPEN, dir_fd=holder)
+                    with open(fd, "rb"):
+                        _lock(fd, fcntl.LOCK_EX)
+                        os.rename(old, name, src_dir_fd=holder, dst_dir_fd=holder)
+                    taken = os.open(name, REOPEN, dir_fd=holder)
+            discard(holder, old)
+        return taken
+
+    def write_spans(self, file: Large, spans: list[tuple[int, int]], coding: Coding, body: Bytes) -> None:
+        data = unseal(body, coding)
+        if len(data) != content.checked_size(spans, file.entry.size):
+            raise ProtocolError("file data whose length differs from its spans")
+        put = content.write_sparse if file.fresh and self._target.writing.sparse else content.write_at
+        with self.opened(file) as fd:
+            done = 0
+            for start, length in spans:
+                put(fd, start, data[done : done + length])
+                done += length
+            self._write_behind(fd, file, spans)
+
+    def copy_spans(
+        self, reader: Reader, file: Large, spans: list[tuple[int, int]]
+    ) -> tuple[Stamp | None, Fault | None]:
+        """The source's stamp, or the fault in reading it."""
+        size = content.checked_size(spans, file.entry.size, file.entry.size)
+        with self.opened(file) as fd:
+            failure: list[OSError] = []
+
+            def use(source: int) -> bool:
+                try:
+                    return sum(self._copy(source, fd, file, *span) for span in spans) == size
+                except OSError as error:
+                    failure.append(error)
+                    return False
+
+            try:
+                stamp = reader.visit(file, spans, use)
+            except OSError as error:
+                return None, fault(0, error, "read")
+            if failure:
+                raise failure[0]
+            self._write_behind(fd, file, spans)
+            return stamp, None
+
+    def _copy(self, source: int, fd: int, file: Large, start: int, length: int) -> int:
+        if not (file.fresh and self._target.writing.sparse):
+            return self._copier.copy(source, fd, start, length)
+        done = 0
+        for at in range(start, start + length, content.BLOCK):  # the kernel would not turn zeros into holes
+            data = content.read_at(source, at, min(content.BLOCK, start + length - at))
+            content.write_sparse(fd, at, data)
+            done += len(data)
+        return done
+
+    def _write_behind(self, fd: int, file: Large, spans: list[tuple[int, int]]) -> None:
+        """Start writing this span to disk, and drop an earlier one, which has had time to get there, from the cache."""
+        if file.entry.size >= BULKY and spans:
+            span = spans[0][0], sum(spans[-1]) - spans[0][0]
+            system.uncache(fd, *span)
+            self._written.append((file.token, *span))
+            if len(self._written) > 16:
+                token, start, length = self._written.popleft()
+                if token == file.token:
+                    system.uncache(fd, start, length)
+
+    def dest_hashes(self, file: Large, spans: list[tuple[int, int]], hash_name: str) -> bytes:
+        with self.opened(file) as fd:
+            for span in spans:
+                content.checked_size([span], file.entry.size)
+            return content.span_hashes(fd, spans, hasher(hash_name))
+
+    def commit(self, file: Large, reply: Reply) -> None:
+        ticket = Ticket(reply, 1)
+        try:
+            with self.opened(file, fcntl.LOCK_EX) as fd:
+                if os.fstat(fd).st_size != file.entry.size:
+                    raise OSError(FENCED, "its partial file was altered")
+                temp, holder = b"", self._holder(file)
+                if not self._target.writing.inplace:
+                    temp = self._name(file, sealed=True)
+                    os.rename(
+                        self._name(file), temp, src_dir_fd=holder, dst_dir_fd=self._target.directory(file.directory)
+                    )
+                try:
+                    self._target.attributes.apply(fd, file.entry)
+                except OSError as error:
+                    ticket.faults.append(attribute_fault(0, error))
+                self._committer.take(ticket, os.dup(fd), self._committer.watch(self._target.directory(file.directory)))
+            ticket.staged.append(Staged(0, temp, file.directory, file.entry.name))
+        except OSError as error:
+            ticket.faults.append(fault(0, error, "write"))
+        self._committer.add(ticket)
+
+    def publish_large(self, file: Large) -> list[Fault]:
+        """Under --delay-updates: rename a file that was committed earlier."""
+        staged = Staged(0, self._name(file, sealed=True), file.directory, file.entry.name)
+        return install_all(self._target, [staged])
+
+    def drop(self, file: Large) -> None:
+        with contextlib.suppress(OSError):
+            discard(self._holder(file), self._name(file))

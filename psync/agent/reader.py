@@ -1,0 +1,165 @@
+"""Reading a source's files, so that what is sent is one version of each."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from typing import Callable
+
+from . import content, system
+from .coding import MAX_DATA, hasher, seal
+from .entries import Entry
+from .frames import Bytes
+from .handles import READ
+from .messages import UNSTEADY, Batch, Coding, Fault, Large, Notes, Stamp, fault
+from .sources import Tree
+
+ATTEMPTS = 3
+_GROWTH = 8 << 20  # by how much the files of a batch may have grown since they were listed
+BULKY = 64 << 20  # a file past this size is kept out of the page cache
+KEPT_CHANGING = "it kept changing while it was read; the old copy stays"
+
+
+def stamp_of(info: os.stat_result) -> Stamp:
+    return Stamp(info.st_size, info.st_mtime_ns, f"{info.st_ino}:{info.st_ctime_ns}")
+
+
+def steady(fd: int, before: os.stat_result, take: Callable[[int], Bytes | None]) -> os.stat_result:
+    """Call `take(size)` until it has read one version of the file, and say which.
+
+    `take` returns the bytes that it read, or None if it did not see them.
+    """
+    for _ in range(ATTEMPTS):
+        data = take(before.st_size)
+        after = os.fstat(fd)
+        if after.st_ctime_ns == before.st_ctime_ns and after.st_size == before.st_size:
+            return before
+        if after.st_size > before.st_size and data == content.read_at(fd, 0, before.st_size):
+            return before  # a live log: it only grew
+        before = after
+    raise OSError(UNSTEADY, KEPT_CHANGING)
+
+
+def read_fault(at: int, error: OSError) -> Fault:
+    return Fault(at, UNSTEADY, KEPT_CHANGING) if error.errno == UNSTEADY else fault(at, error, "read")
+
+
+class Outgrown(Exception):
+    """A file of a batch has become too large for one."""
+
+
+class Reader:
+    def __init__(self, tree: Tree, lone: bytes | None) -> None:
+        self._tree = tree
+        self._lone = lone  # asked for under the name that its copy takes
+        self._flags = READ if tree.follows else READ | os.O_NOFOLLOW
+
+    def open(self, directory: bytes, entry: Entry) -> tuple[int, os.stat_result]:
+        name = self._lone or entry.name
+        fd = os.open(name, self._flags, dir_fd=self._tree.directory(entry.extra.origin, directory, name))
+        info = os.fstat(fd)
+        if not stat.S_ISREG(info.st_mode):
+            os.close(fd)
+            raise OSError(errno.ENOENT, "it is no longer a regular file")
+        return fd, info
+
+    def whole(self, fd: int, before: os.stat_result, most: int) -> tuple[bytes, os.stat_result]:
+        data = b""
+
+        def take(size: int) -> bytes:
+            nonlocal data
+            if size > most:
+                raise Outgrown
+            data = content.read_at(fd, 0, size)
+            return data
+
+        version = steady(fd, before, take)
+        return data, version
+
+    def read(self, batch: Batch, coding: Coding) -> tuple[Notes, list[Bytes]]:
+        notes, parts, slack = Notes([], [], []), [], _GROWTH
+        items = list(batch.items())
+        content.checked_size([(0, entry.size) for _, _, entry in items], MAX_DATA, MAX_DATA - _GROWTH)
+        for at, directory, entry in items:
+            try:
+                fd, info = self.open(directory, entry)
+                try:
+                    data, info = self.whole(fd, info, entry.size + slack)
+                except Outgrown:
+                    notes.outgrown.append((at, *stamp_of(os.fstat(fd))[:2]))
+                    continue
+                finally:
+                    os.close(fd)
+            except OSError as error:
+                notes.faults.append(read_fault(at, error))
+                continue
+            if len(data) != entry.size or info.st_mtime_ns != entry.mtime:
+                notes.amended.append((at, len(data), info.st_mtime_ns))
+                slack -= len(data) - entry.size
+            parts.append(data)
+        return notes, seal(b"".join(parts), coding)
+
+    def visit(self, file: Large, spans: list[tuple[int, int]], use: Callable[[int], bool]) -> Stamp:
+        """Call `use(fd)`, which says if it got all of `spans`. The stamp has no `change` unless it saw one version."""
+        fd, before = self.open(file.directory, file.entry)
+        try:
+            cold = spans and before.st_size >= BULKY and not system.is_cached(fd, sum(spans[-1]) - 1)
+            complete = use(fd)
+            if cold:  # pages that were cached before are someone's working set, and stay
+                system.uncache(fd, spans[0][0], sum(spans[-1]) - spans[0][0])
+            stamp = stamp_of(os.fstat(fd))
+            return stamp if complete and stamp == stamp_of(before) else stamp._replace(change="")
+        finally:
+            os.close(fd)
+
+    def read_spans(self, file: Large, spans: list[tuple[int, int]], coding: Coding) -> tuple[Stamp, list[Bytes]]:
+        size = content.checked_size(spans, file.entry.size)
+        parts: list[bytes] = []
+
+        def use(fd: int) -> bool:
+            parts.extend(content.read_at(fd, start, length) for start, length in spans)
+            return sum(map(len, parts)) == size
+
+        stamp = self.visit(file, spans, use)
+        return stamp, seal(b"".join(part.ljust(length, b"\0") for part, (_, length) in zip(parts, spans)), coding)
+
+    def source_hashes(self, file: Large, spans: list[tuple[int, int]], hash_name: str) -> tuple[Stamp, bytes]:
+        hashes = bytearray()
+
+        def use(fd: int) -> bool:
+            for span in spans:
+                content.checked_size([span], file.entry.size)
+                hashes.extend(content.span_hashes(fd, [span], hasher(hash_name)))
+            return True
+
+        return self.visit(file, spans, use), bytes(hashes)
+
+    def stamp(self, file: Large) -> Stamp:
+        return self.visit(file, [], lambda fd: True)
+
+    def extents(self, file: Large) -> tuple[Stamp, bytes]:
+        spans: list[tuple[int, int]] = []
+
+        def use(fd: int) -> bool:
+            spans.extend(content.extents(fd, file.entry.size))
+            return True
+
+        return self.visit(file, [], use), content.pack_spans(spans)
+
+    def remove_sources(self, batch: Batch) -> list[Fault]:
+        """Remove each entry, unless it has changed since it was listed."""
+        faults = []
+        for at, directory, entry in batch.items():
+            name = self._lone or entry.name
+            try:
+                fd = self._tree.directory(entry.extra.origin, directory, name)
+                info = os.stat(name, dir_fd=fd, follow_symlinks=self._tree.follows and not stat.S_ISLNK(entry.mode))
+                if info.st_mtime_ns != entry.mtime or (stat.S_ISREG(entry.mode) and info.st_size != entry.size):
+                    raise OSError(errno.EBUSY, "it changed after it was copied")
+                os.unlink(name, dir_fd=fd)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                faults.append(fault(at, error, "remove from the source"))
+        return faults

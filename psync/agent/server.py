@@ -1,0 +1,140 @@
+"""The agent's main loop: frames in on stdin, frames out on stdout.
+
+One thread reads, so that a closed or silent lane ends the process whatever else it is doing. Requests run in order
+on the main thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+from typing import Callable, NoReturn, Sequence
+
+from . import frames, system
+from .frames import Bytes, Frame, ProtocolError
+from .messages import Refusal, Setup
+from .service import Call, Service
+from .shapes import shape_of
+
+_PAUSE = 0.004  # seconds without a request, after which written files are committed
+
+
+def write_all(fd: int, parts: Sequence[Bytes]) -> None:
+    views = [memoryview(part) for part in parts if len(part)]
+    while views:
+        done = os.writev(fd, views)
+        while views and done >= len(views[0]):
+            done -= len(views.pop(0))
+        if done:
+            views[0] = views[0][done:]
+
+
+class Server:
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._sending = threading.Lock()
+        self._silent = 0.0  # seconds, counted in ticks so that being suspended does not count
+        self._deflate = False
+        self._service: Service | None = None
+
+    def send(self, kind: int, ticket: int, value: object, body: Sequence[Bytes] = ()) -> None:
+        start = frames.encode(kind, ticket, value, sum(map(len, body)), self._deflate)
+        with self._sending:
+            write_all(1, [start, *body])
+
+    def post(self, task: Callable[[], None]) -> None:
+        """Have the main thread do something."""
+        self._inbox.put(task)
+
+    def spawn(self, work: Callable[[], object]) -> None:
+        threading.Thread(target=self.guarded, args=(work,), daemon=True).start()
+
+    def guarded(self, work: Callable[[], object]) -> None:
+        """Any failure outside a request's own ends the agent, with the cause as its last frame."""
+        try:
+            work()
+        except (EOFError, BrokenPipeError, ConnectionError):
+            self.exit(0)
+        except BaseException as error:
+            if isinstance(error, (Refusal, ProtocolError)):
+                cause = ["refusal", *error.args] if isinstance(error, Refusal) else ["protocol", 12, str(error)]
+            else:
+                import traceback
+
+                cause = ["refusal", 12, "the agent failed: " + traceback.format_exc(limit=-3)]
+            with contextlib.suppress(OSError):
+                self.send(frames.FAILURE, 0, cause)
+            self.exit(1)
+
+    def exit(self, status: int) -> NoReturn:
+        if self._service:
+            self._service.stop()
+        os._exit(status)
+
+    def run(self) -> NoReturn:
+        first = self._read_frame()
+        setup: Setup = shape_of("Setup", Setup.__module__).build(first.value)
+        self._deflate = setup.remote
+        service = self._service = Service(setup, self.spawn, self.post)
+        self.send(frames.REPLY, first.ticket, service.hello)
+        self.spawn(self._listen)
+        if setup.timeout:
+            self.spawn(lambda: self._beat(setup.timeout or 0))
+        while True:
+            try:
+                self._inbox.get(timeout=_PAUSE if service.has_work else None)()
+                service.between_requests(idle=False)
+            except queue.Empty:
+                service.between_requests(idle=True)
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = sys.stdin.buffer.readinto1(rest)  # type: ignore[union-attr]
+            if not count:
+                raise EOFError
+            rest, self._silent = rest[count:], 0
+        return data
+
+    def _read_frame(self) -> Frame:
+        header = frames.parse_header(bytes(self._read(frames.HEADER_SIZE)))
+        return frames.parse_frame(header, bytes(self._read(header.head_size)), self._read(header.body_size))
+
+    def _listen(self) -> None:
+        while True:
+            frame = self._read_frame()
+            if frame.kind == frames.REQUEST and self._service:
+                self._service.accept(Call(frame, self.send))
+
+    def _beat(self, timeout: float) -> None:
+        tick = frames.beat_interval(timeout)
+
+        def announce() -> None:
+            while True:
+                time.sleep(tick)
+                self.send(frames.BEAT, 0, None)
+
+        self.spawn(announce)  # apart, since a silent link blocks a write for good
+        while self._silent < timeout:
+            time.sleep(tick)
+            self._silent += tick
+        self.exit(30)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator decides what Ctrl-C stops
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    system.keep_buffers()
+    for fd in (0, 1):
+        os.set_blocking(fd, True)
+        system.widen_pipe(fd)
+    write_all(1, [frames.MARKER])
+    server = Server()
+    server.guarded(server.run)
+    server.exit(0)

@@ -1,0 +1,180 @@
+"""What an agent can be asked. A request names a method of one of its parts; the annotations check the arguments."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+from . import coding, frames, system
+from .frames import Bytes, Frame, ProtocolError
+from .messages import Hello, Machine, Refusal, Setup
+from .shapes import row, shape_of
+
+if TYPE_CHECKING:
+    from .committer import Committer
+    from .walker import Walker
+
+# Request name: module, class, and the parts that the class is made from. Each is imported on first use, because
+# compiling is most of what starting a lane costs.
+PARTS = {
+    "reader": ("reader", "Reader", ("tree", "lone")),
+    "committer": ("committer", "Committer", ("target", "in_background")),
+    "writer": ("writer", "Writer", ("target", "committer")),
+    "partials": ("partials", "Partials", ("target", "committer")),
+    "keeper": ("keeper", "Keeper", ("target",)),
+    "adopter": ("adopter", "Adopter", ("target", "writer", "committer")),
+}
+REQUESTS = {
+    "reader": ("read", "read_spans", "source_hashes", "extents", "stamp", "remove_sources"),
+    "writer": ("write", "copy", "publish"),
+    "partials": ("begin", "write_spans", "copy_spans", "dest_hashes", "commit", "publish_large", "drop"),
+    "keeper": (
+        *("make_directories", "finish_directories", "flush", "place", "touch", "link", "remove", "sweep"),
+        *("folds", "answers_to", "respell", "look_up"),
+    ),
+    "adopter": ("adopt",),
+    "source_walker": ("start", "folders", "listings", "more", "hashed"),
+    "dest_walker": ("start", "folders", "listings", "more", "hashed"),
+}
+_SEALING = ("read", "read_spans")  # these return a value and a body
+
+
+class Call:
+    """One request. A method with a `reply` parameter answers twice: when it returns, and through that."""
+
+    def __init__(self, frame: Frame, send: Callable[[int, int, object, Sequence[Bytes]], None]) -> None:
+        self.frame = frame
+        self._send = send
+        self.part, self.name = shape_of("tuple[str, str]", __name__).build(frame.value[:2])
+        if self.name not in REQUESTS.get(self.part, ()):
+            raise ProtocolError("an unknown request")
+
+    def run(self, part: Callable[[str], Any]) -> None:
+        ticket = self.frame.ticket
+        try:
+            method = getattr(part(self.part), self.name)
+            wanted = {name: shape for name, shape in method.__annotations__.items() if name != "return"}
+            given = [name for name in wanted if name not in ("body", "reply", "reader")]
+            values = row([shape_of(wanted[name], method.__module__) for name in given]).build(self.frame.value[2:])
+            arguments = dict(zip(given, values))
+            if "body" in wanted:
+                arguments["body"] = self.frame.body
+            if "reply" in wanted:
+                arguments["reply"] = lambda value: self._send(frames.REPLY, ticket + 1, value, ())
+            if "reader" in wanted:
+                arguments["reader"] = part("reader")
+            result = method(**arguments)
+        except (BrokenPipeError, ConnectionError):
+            raise
+        except OSError as error:
+            self._send(frames.FAILURE, ticket, ["os", error.errno or 0, error.strerror or str(error)], ())
+        else:
+            value, body = result if self.name in _SEALING else (result, ())
+            self._send(frames.REPLY, ticket, value, body)
+
+
+class Service:
+    def __init__(
+        self, setup: Setup, spawn: Callable[[Callable[[], object]], None], post: Callable[[Callable[[], None]], None]
+    ) -> None:
+        if setup.nice:
+            system.be_nice()
+        if (setup.acls or setup.xattrs or setup.fake_source or setup.fake_dest) and not system.LINUX:
+            raise Refusal(4, "-A, -X and --fake-super need Linux on both ends; leave them out")
+        self._post = post
+        self._parts: dict[str, Any] = {"setup": setup, "spawn": spawn, "post": post, "lone": setup.lone}
+        self._parts["in_background"] = self._in_background
+        self._walkers: list[Walker] = []
+        version = ".".join(map(str, sys.version_info[:3]))
+        machine = Machine(system.cores(), system.available_memory(), system.sysctls(), *coding.available(), version)
+        self.hello = Hello(machine._replace(bytecode=importlib.util.MAGIC_NUMBER.hex()), None, None)
+        gc.set_threshold(100_000)  # listings are many tuples with no cycles
+        if setup.sources is not None or setup.roots is not None:
+            self._open_source(setup)
+        if setup.dest is not None:
+            self._open_dest(setup)
+        for walker in self._walkers:
+            spawn(walker.run)
+
+    def _in_background(self, work: Callable[[], None], then: Callable[[], None]) -> None:
+        def both() -> None:
+            work()
+            self._post(then)
+
+        self._parts["spawn"](both)
+
+    def _open_source(self, setup: Setup) -> None:
+        from .sources import Tree, resolve
+
+        if setup.roots is not None:
+            self._parts["tree"] = Tree(setup.roots, setup.reading)
+            return
+        picks, info = resolve(setup)
+        self.hello = self.hello._replace(source=info)
+        self._parts.update(tree=Tree(info.roots, setup.reading), lone=info.lone)
+        if setup.walks:
+            self._add_walker("source_walker", setup, picks, self._parts["tree"].handles)
+
+    def _open_dest(self, setup: Setup) -> None:
+        from .attributes import attributes_for
+        from .handles import Handles
+        from .sources import Picks
+        from .target import Target, locate
+
+        attributes = attributes_for(setup, is_source=False)
+        info = locate(setup, self._parts["lone"], attributes.privileged)
+        self.hello = self.hello._replace(dest=info)
+        self._parts["target"] = Target(setup, info.root, attributes)
+        if setup.walks:
+            picks, only = Picks(info.root), [info.name] if info.name else setup.only
+            if only is None:
+                picks.opened.add(b"")
+            else:
+                picks.names[b""] = set(only)
+            handles = Handles(info.root, lambda path: setup.writing.keep_dirlinks)
+            self._add_walker("dest_walker", setup, [picks] if info.exists else [], [handles])
+
+    def _add_walker(self, name: str, setup: Setup, picks: Any, handles: Any) -> None:
+        from .attributes import attributes_for
+        from .scanner import Scanner
+        from .walker import Walker
+
+        is_source = name == "source_walker"
+        scanner = Scanner(setup, picks, handles, attributes_for(setup, is_source), is_source)
+        # More processes than cores: on a slow mount most of them wait.
+        self._parts[name] = Walker(scanner, min(max(2 * system.cores(), 4), 32) if picks else 0)
+        self._walkers.append(self._parts[name])
+
+    def part(self, name: str) -> Any:
+        if name not in self._parts:
+            if name not in PARTS:
+                raise ProtocolError("a request that this end does not serve")
+            module, kind, needs = PARTS[name]
+            made = getattr(importlib.import_module("." + module, __package__), kind)
+            self._parts[name] = made(*map(self.part, needs))
+        return self._parts[name]
+
+    def accept(self, call: Call) -> None:
+        if call.part.endswith("_walker"):  # at once: the comparison must not wait behind file data
+            call.run(self.part)
+        else:
+            self._post(lambda: call.run(self.part))
+
+    @property
+    def has_work(self) -> bool:
+        committer: Committer | None = self._parts.get("committer")
+        return bool(committer and committer.has_work)
+
+    def between_requests(self, idle: bool) -> None:
+        if "committer" in self._parts:
+            self._parts["committer"].poll(idle)
+        if "tree" in self._parts:
+            self._parts["tree"].close()
+        if "target" in self._parts:
+            self._parts["target"].release()
+
+    def stop(self) -> None:
+        for walker in self._walkers:
+            walker.stop()

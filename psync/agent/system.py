@@ -1,0 +1,171 @@
+"""What the operating system offers beyond `os`. Everything here may be missing, and says so."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import sys
+from functools import lru_cache
+from typing import Any
+
+LINUX = sys.platform.startswith("linux")
+SYSCTLS = (
+    "net.ipv4.tcp_wmem",
+    "net.ipv4.tcp_rmem",
+    "net.core.wmem_max",
+    "net.core.rmem_max",
+    "net.ipv4.tcp_window_scaling",
+    "net.ipv4.tcp_moderate_rcvbuf",
+    "net.ipv4.tcp_congestion_control",
+    "net.ipv4.tcp_allowed_congestion_control",
+    "net.ipv4.tcp_available_congestion_control",
+)
+_IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "i686": 289, "armv7l": 314, "ppc64le": 273}
+_F_SETPIPE_SZ = 1031
+
+
+def library(*names: str | None) -> Any:
+    """The first of these shared libraries that loads, or None."""
+    for name in names:
+        with contextlib.suppress(ImportError, OSError):
+            import ctypes
+
+            return ctypes.CDLL(name, use_errno=True)
+    return None
+
+
+@lru_cache(maxsize=None)
+def _libc(function: str) -> Any:
+    return getattr(library(None), function, None) if LINUX else None
+
+
+def _check(result: int) -> None:
+    if result < 0:
+        import ctypes
+
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _proc(path: str) -> bytes:
+    try:
+        with open("/proc/" + path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def available_memory() -> int:
+    found = re.search(rb"MemAvailable:\s*(\d+)", _proc("meminfo"))
+    return int(found.group(1)) * 1024 if found else 0
+
+
+def sysctls() -> list[tuple[str, str]]:
+    values = [(name, " ".join(_proc("sys/" + name.replace(".", "/")).decode().split())) for name in SYSCTLS]
+    return [pair for pair in values if pair[1]]
+
+
+@lru_cache(maxsize=None)
+def _mounts() -> list[tuple[int, bytes, bytes]]:
+    """Device, mount point and type of each file system."""
+    found = []
+    for line in _proc("self/mountinfo").splitlines():
+        fields = line.split(b" ")
+        point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match.group(1), 8)]), fields[4])
+        found.append((os.makedev(*map(int, fields[2].split(b":"))), point, fields[fields.index(b"-", 6) + 1]))
+    return found
+
+
+@lru_cache(maxsize=None)
+def file_system(device: int) -> bytes:
+    return next((kind for number, _, kind in _mounts() if number == device), b"")
+
+
+def mount_point(path: bytes) -> bytes:
+    """The mount point that holds `path`, which need not exist."""
+    points = {point for _, point, _ in _mounts()}
+    path = os.path.realpath(path)
+    while path != b"/" and not (path in points if points else os.path.ismount(path)):
+        path = os.path.dirname(path)
+    return path
+
+
+def can_flush_whole(device: int) -> bool:
+    """Whether syncfs reaches the disk. On these file systems it returns without asking the server."""
+    return bool(_libc("syncfs")) and not file_system(device).startswith((b"fuse", b"cifs", b"smb", b"9p"))
+
+
+def flush_whole(fd: int) -> None:
+    if _libc("syncfs"):
+        _check(_libc("syncfs")(fd))
+    else:
+        os.sync()
+
+
+def flush_file(fd: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS fsync leaves the data in the drive's cache
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have nothing to flush
+            raise
+
+
+def preallocate(fd: int, size: int) -> None:
+    """Reserve space where that is quick. posix_fallocate would write to every block where it is not."""
+    reserve = _libc("fallocate64") or _libc("fallocate")
+    if reserve and size and file_system(os.fstat(fd).st_dev) != b"tmpfs":
+        from ctypes import c_int64
+
+        try:
+            _check(reserve(fd, 0, c_int64(0), c_int64(size)))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+
+
+def uncache(fd: int, start: int, length: int) -> None:
+    """Drop the clean pages of a span, and start writing its dirty ones."""
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(fd, start, length, os.POSIX_FADV_DONTNEED)
+
+
+def is_cached(fd: int, position: int) -> bool:
+    try:
+        os.preadv(fd, [bytearray(1)], position, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return False
+    except (OSError, AttributeError, RuntimeError):
+        pass
+    return True
+
+
+def be_nice() -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
+    if _libc("syscall") and os.uname().machine in _IOPRIO_SET:
+        # The lowest best-effort level. The idle class could starve a backup for good.
+        _libc("syscall")(_IOPRIO_SET[os.uname().machine], 1, 0, 2 << 13 | 7)
+
+
+def widen_pipe(fd: int) -> None:
+    if LINUX:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, _F_SETPIPE_SZ, 1 << 20)
+
+
+def keep_buffers() -> None:
+    """Stop glibc from handing each freed megabyte back to the kernel, only to fault it in again."""
+    if _libc("mallopt"):
+        _libc("mallopt")(-3, 16 << 20)  # M_MMAP_THRESHOLD
+        _libc("mallopt")(-1, 48 << 20)  # M_TRIM_THRESHOLD

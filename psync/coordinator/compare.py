@@ -1,0 +1,157 @@
+"""Two entries in, what to do out. Pure."""
+
+import stat
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Literal
+
+from psync.agent.attributes import ACLS
+from psync.agent.entries import KIND, LEAVE, PERMISSIONS, UMASKED, Entry, same_time, unpack
+from psync.agent.frames import ProtocolError
+from psync.agent.messages import Folder
+from psync.agent.sources import is_unsafe_link
+from psync.coordinator.owners import Owners
+from psync.events import Diff
+from psync.options import Options
+
+Verdict = Literal["send", "place", "touch", "same"]
+
+
+def entries_of(pages: list[bytes]) -> Iterator[Entry]:
+    last = b""
+    for page in pages:
+        entries = unpack(page)
+        names = [last, *(entry.name for entry in entries)]
+        if any(before >= after for before, after in pairwise(names)):
+            raise ProtocolError("a listing that is out of order, or names an entry twice")
+        last = names[-1]
+        yield from entries
+
+
+def pair_up(source: list[bytes], dest: list[bytes]) -> Iterator[tuple[Entry | None, Entry | None]]:
+    """Merge two listings by name."""
+    olds = entries_of(dest)
+    old = next(olds, None)
+    for entry in entries_of(source):
+        while old is not None and old.name < entry.name:
+            yield None, old
+            old = next(olds, None)
+        if old is not None and old.name == entry.name:
+            yield entry, old
+            old = next(olds, None)
+        else:
+            yield entry, None
+    while old is not None:
+        yield None, old
+        old = next(olds, None)
+
+
+def is_same_kind(entry: Entry, old: Entry) -> bool:
+    return entry.mode & KIND == old.mode & KIND
+
+
+class Comparer:
+    def __init__(self, options: Options, owners: Owners, privileged: bool, time_unit: int = 1) -> None:
+        self._options = options
+        self._owners = owners
+        self._time_unit = time_unit  # of the source
+        devices = options.devices and privileged
+        self._kinds = {
+            stat.S_IFREG: True,
+            stat.S_IFLNK: options.links,
+            stat.S_IFCHR: devices,
+            stat.S_IFBLK: devices,
+            stat.S_IFIFO: options.specials,
+            stat.S_IFSOCK: options.specials,
+        }
+        self._timed = {
+            stat.S_IFDIR: options.times and not options.omit_dir_times,
+            stat.S_IFLNK: options.times and not options.omit_link_times,
+        }
+        self._by_content = options.checksum or options.remove_source_files
+        self._always_lists = options.ignore_times or options.remove_source_files
+        sized = options.max_size is not None or options.min_size is not None
+        self.is_choosy = sized or options.existing or options.ignore_existing or options.update
+
+    def agree(self, source: Folder, dest: Folder) -> bool:
+        """Whether two directories are known to hold the same, without their listings."""
+        same = bool(source.digest) and source.digest == dest.digest
+        return same and not self._always_lists and self._owners.agree(source, dest)
+
+    def refusal(self, directory: bytes, entry: Entry) -> str | None:
+        """The notice for an entry of a kind that is not copied."""
+        if not self._kinds.get(entry.mode & KIND):
+            return "skipping non-regular file"
+        if (
+            self._options.safe_links
+            and stat.S_ISLNK(entry.mode)
+            and is_unsafe_link(directory, entry.extra.target or b"")
+        ):
+            return "ignoring unsafe symlink"
+        return None
+
+    def passes_over(self, entry: Entry, old: Entry | None) -> bool:
+        """Whether a flag that chooses files leaves this one out."""
+        options = self._options
+        if options.existing if old is None else options.ignore_existing:
+            return True
+        if not stat.S_ISREG(entry.mode):
+            return False
+        if entry.size < (options.min_size or 0) or (options.max_size is not None and entry.size > options.max_size):
+            return True
+        newer = old is not None and stat.S_ISREG(old.mode) and old.mtime > entry.mtime
+        return options.update and newer and old is not None and not self.same_time(entry, old)
+
+    def same_time(self, entry: Entry, old: Entry) -> bool:
+        return same_time(entry.mtime, old.mtime - old.mtime % self._time_unit, self._options.modify_window)
+
+    def want(self, entry: Entry, old: Entry | None) -> Entry:
+        """What the entry is to be at the destination."""
+        name, mode, uid, gid, size, mtime, extra = entry
+        if not self._options.perms and not stat.S_ISLNK(mode):
+            if old is None or not is_same_kind(entry, old):
+                mode = mode & (KIND | 0o777) | UMASKED
+            elif self._options.executability and stat.S_ISREG(mode) and bool(mode & 0o111) != bool(old.mode & 0o111):
+                mode = old.mode | (old.mode & 0o444) >> 2 if mode & 0o111 else old.mode & ~0o111
+            else:
+                mode = old.mode
+        if extra.xattrs:
+            extra = extra._replace(xattrs=self._owners.translate_acls(extra.xattrs))
+        return tuple.__new__(Entry, (name, mode, self._owners.users[uid], self._owners.groups[gid], size, mtime, extra))
+
+    def judge(self, want: Entry, old: Entry | None) -> tuple[Verdict, Diff]:
+        regular = stat.S_ISREG(want.mode)
+        if old is None or not is_same_kind(want, old):
+            return "send" if regular else "place", Diff.NEW
+        options, diff = self._options, self.metadata_diff(want, old)
+        if not regular:
+            replaced = (want.extra.target, want.extra.device) != (old.extra.target, old.extra.device)
+        elif want.size != old.size:
+            replaced, diff = True, diff | Diff.SIZE
+        elif self._by_content:
+            replaced = want.extra.checksum != old.extra.checksum or not old.extra.checksum
+        else:
+            replaced = not options.size_only and (options.ignore_times or not self.same_time(want, old))
+        if not replaced:
+            return "touch" if diff else "same", diff
+        if options.checksum or not regular:
+            diff |= Diff.CONTENT
+        if not self._timed.get(want.mode & KIND, options.times):
+            diff |= Diff.TIME_NOW
+        return "send" if regular else "place", diff
+
+    def metadata_diff(self, want: Entry, old: Entry) -> Diff:
+        diff = Diff.NONE
+        timed = want.mtime != old.mtime and self._timed.get(want.mode & KIND, self._options.times)
+        if timed and not self.same_time(want, old):
+            diff |= Diff.TIME
+        if (want.mode ^ old.mode) & PERMISSIONS and not want.mode & UMASKED:
+            diff |= Diff.PERMS
+        if want.uid not in (old.uid, LEAVE):
+            diff |= Diff.OWNER
+        if want.gid not in (old.gid, LEAVE):
+            diff |= Diff.GROUP
+        if want.extra.xattrs != old.extra.xattrs:
+            for name, _ in set(want.extra.xattrs or ()) ^ set(old.extra.xattrs or ()):
+                diff |= Diff.ACL if name in ACLS else Diff.XATTR
+        return diff

@@ -1,0 +1,246 @@
+"""Carries a plan out, in the order that keeps files safe: directories, content, deletions, links, metadata, flush."""
+
+import asyncio
+import errno
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from psync.agent.entries import Entry, holds, join
+from psync.agent.messages import Batch, Fault, Large
+from psync.coordinator import tasks
+from psync.coordinator.compare import Comparer
+from psync.coordinator.context import Context
+from psync.coordinator.plan import MirrorStep
+from psync.coordinator.tasks import PER_ENTRY, Task, task
+from psync.coordinator.transfer import Transfer
+from psync.errors import Exit, PsyncError
+from psync.events import Diff, Message
+
+T = TypeVar("T")
+Item = tuple[bytes, Entry]  # a directory, and an entry of it
+_BATCH = 500  # entries
+_AHEAD = 16  # batches in flight
+
+
+def _groups(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, _BATCH)), [])
+
+
+def _batch(items: Iterable[Item]) -> Batch:
+    """A directory's own entry has no name, and a page needs one."""
+    return Batch.of((directory, [entry if entry.name else entry._replace(name=b"_")]) for directory, entry in items)
+
+
+class Executor:
+    def __init__(self, context: Context, comparer: Comparer) -> None:
+        self._context = context
+        self._options, self._plan, self._ledger = context.options, context.plan, context.ledger
+        self._dest = context.opened.lane.dest
+        self._transfer = Transfer(context, comparer)
+        self._dry = self._options.dry_run
+        self.kept_by_limit = 0  # entries that --max-delete spared
+
+    async def run(self) -> None:
+        options, plan, early = self._options, self._plan, self._options.delete in ("before", "during")
+        if (early or options.max_change) and self._context.opened.dest.exists:
+            await plan.complete.wait()
+            if early:
+                await self._delete()
+        mirroring = asyncio.ensure_future(self._mirror())
+        sending = asyncio.ensure_future(self._transfer.run(plan.work))
+        try:
+            await asyncio.gather(mirroring, sending)
+            await self._publish()
+            await self._delete()
+            await self._transfer.run(plan.late)
+            await self._publish()
+        finally:
+            mirroring.cancel()
+            sending.cancel()
+            self._transfer.staged.close()
+        await self._link()
+        if not self._dry:
+            await self._sweep()
+            await self._finish()
+            await self._remove_sources()
+
+    async def _pipe(
+        self,
+        groups: Iterable[list[T]],
+        start: Callable[[list[T]], Awaitable[list[Fault]] | Task[list[Fault]]],
+        settle: Callable[[list[T], dict[int, Fault]], None],
+    ) -> None:
+        """Start each group without waiting for those before it: on the first lane in order, or as a task on any."""
+        flying: deque[tuple[list[T], Awaitable[list[Fault]]]] = deque()
+
+        async def land() -> None:
+            group, faults = flying.popleft()
+            settle(group, {fault.at: fault for fault in await faults})
+
+        for group in groups:
+            if self._dry:
+                settle(group, {})
+                continue
+            started = start(group)
+            if isinstance(started, Task):
+                self._context.plan.expected += len(group) * PER_ENTRY
+                started = self._context.pool.submit(started.weighing(len(group) * PER_ENTRY))
+            flying.append((group, started))
+            while len(flying) > _AHEAD * len(self._context.pool.fleet.slots):
+                await land()
+        while flying:
+            await land()
+
+    async def _mirror(self) -> None:
+        plan, flying = self._plan, asyncio.Queue[tuple[list[MirrorStep], Awaitable[list[Fault]] | None] | None](_AHEAD)
+
+        async def start() -> None:
+            while await plan.mirror.wait():
+                steps = list(islice(plan.mirror.drain(), _BATCH))
+                made = [(step.path, step.entry) for step in steps if step.make and not self._dry]
+                await flying.put((steps, self._dest.make_directories(_batch(made)) if made else None))
+            await flying.put(None)
+
+        starting = asyncio.ensure_future(start())
+        try:
+            while flight := await flying.get():
+                faults = {fault.at: fault for fault in await flight[1]} if flight[1] else {}
+                places = iter(range(_BATCH))
+                for step in flight[0]:
+                    self._mirrored(step, faults.get(next(places)) if step.make else None)
+                plan.mirrored += len(flight[0])
+                plan.mirror_moved.set()
+        finally:
+            starting.cancel()
+
+    def _mirrored(self, step: MirrorStep, fault: Fault | None) -> None:
+        unmade, is_new = self._transfer.unmade, step.diff is Diff.NEW or not self._context.opened.dest.exists
+        if any(holds(path, step.path) for path in unmade):
+            return
+        if fault and is_new and not step.path:
+            root = self._context.opened.dest.root.decode(errors="surrogateescape")
+            raise PsyncError(Exit.FILE_IO, f"{root}: {fault.text}")
+        if fault:
+            self._ledger.dest_fault(step.path, fault)
+            unmade += [step.path] * is_new
+        elif step.diff is not None:
+            self._ledger.changed("create" if is_new else "touch", step.path, [step.entry], [step.diff])
+
+    async def _publish(self) -> None:
+        async def publish(staged: tuple[Batch, list[int]] | Large) -> list[Fault]:
+            if isinstance(staged, Large):
+                faults = await self._dest.publish_large(staged)
+                paths = [join(staged.directory, staged.entry.name)]
+            else:
+                faults = await self._dest.publish(*staged)
+                paths = [join(directory, entry.name) for _, directory, entry in staged[0].items()] if faults else []
+            for fault in faults:
+                self._ledger.dest_fault(paths[fault.at % len(paths)], fault)
+            return []
+
+        singles = ([staged] for staged in self._transfer.staged.drain())
+        await self._pipe(singles, lambda group: asyncio.ensure_future(publish(group[0])), lambda *_: None)
+
+    async def _delete(self) -> None:
+        plan, ledger = self._plan, self._ledger
+        if not plan.may_delete:
+            if plan.deletions:
+                text = "some of the source could not be read, so nothing is deleted; --ignore-errors overrides that"
+                ledger.tell_once(Message("warning", text))
+            return
+        allowed = (
+            1 << 62 if self._options.max_delete is None else self._options.max_delete - ledger.summary.deleted.total
+        )
+
+        def limited(items: Iterable[Item]) -> Iterator[Item]:
+            nonlocal allowed
+            for item in items:
+                allowed -= 1
+                self.kept_by_limit += allowed < 0
+                if allowed >= 0:
+                    yield item
+
+        def settle(group: list[Item], faults: dict[int, Fault]) -> None:
+            for at, (directory, entry) in enumerate(group):
+                if at not in faults:
+                    ledger.changed("delete", directory, [entry], [Diff.NONE])
+                elif faults[at].code in (errno.ENOTEMPTY, errno.EEXIST):
+                    ledger.tell(Message("notice", "cannot delete non-empty directory", join(directory, entry.name)))
+                else:
+                    ledger.dest_fault(join(directory, entry.name), faults[at])
+
+        await self._pipe(
+            _groups(plan.locked.drain()), lambda group: self._dest.make_directories(_batch(group)), lambda *_: None
+        )
+        files = ((removal.directory, entry) for removal in plan.removals.drain() for entry in removal.entries)
+        await self._pipe(_groups(limited(files)), lambda group: task(tasks.remove, _batch(group)), settle)
+        if not self._dry:
+            await self._sweep(plan.doomed_sweeps.drain())
+        await self._pipe(_groups(limited(plan.emptied.drain())), lambda group: self._dest.remove(_batch(group)), settle)
+
+    async def _link(self) -> None:
+        def start(links: list[tuple[bytes, Entry, Diff, bytes]]) -> Task[list[Fault]]:
+            return task(tasks.link, _batch(link[:2] for link in links), [link[3] for link in links])
+
+        def settle(links: list[tuple[bytes, Entry, Diff, bytes]], faults: dict[int, Fault]) -> None:
+            for at, (directory, entry, diff, leader) in enumerate(links):
+                if at in faults:
+                    self._ledger.dest_fault(join(directory, entry.name), faults[at])
+                    continue
+                self._ledger.changed("link", directory, [entry], [diff], leader)
+                if self._options.remove_source_files and leader not in self._ledger.flawed:
+                    self._plan.copied.put((directory, [entry]))
+
+        def possible() -> Iterator[tuple[bytes, Entry, Diff, bytes]]:
+            for link in self._plan.links.drain():
+                if link.leader not in self._ledger.failed:
+                    yield link
+                else:
+                    text = "not linked, since the first name of this file could not be copied"
+                    self._ledger.tell(Message("error", text, join(link.directory, link.entry.name)))
+
+        await self._pipe(_groups(possible()), start, settle)
+
+    async def _sweep(self, paths: Iterable[bytes] | None = None) -> None:
+        for group in _groups(self._plan.sweeps.drain() if paths is None else paths):
+            await self._dest.sweep(sorted(set(group)), self._transfer.spared)
+
+    async def _finish(self) -> None:
+        unmade = self._transfer.unmade
+        finishes = (item for item in self._plan.finishes.drain() if not any(holds(path, item[0]) for path in unmade))
+        groups, flushing = _groups(finishes), list[asyncio.Future[None]]()
+
+        def then_flush() -> Iterator[list[Item]]:
+            """The flush is asked for right behind the last directories, which saves a round trip."""
+            any_group = False
+            for group in groups:
+                any_group = True
+                yield group
+            if any_group and self._options.fsync:
+                flushing.append(asyncio.ensure_future(self._dest.flush(self._transfer.touched or self._options.backup)))
+
+        def settle(group: list[Item], faults: dict[int, Fault]) -> None:
+            for at, fault in faults.items():
+                self._ledger.dest_fault(group[at % len(group)][0], fault)
+
+        try:
+            await self._pipe(then_flush(), lambda group: self._dest.finish_directories(_batch(group)), settle)
+            await asyncio.gather(*flushing)
+        except OSError as error:
+            raise PsyncError(Exit.FILE_IO, f"cannot flush the destination to disk: {error.strerror}") from None
+        finally:
+            for flush in flushing:
+                flush.cancel() or flush.exception()
+
+    async def _remove_sources(self) -> None:
+        def settle(group: list[Item], faults: dict[int, Fault]) -> None:
+            for at, fault in faults.items():
+                directory, entry = group[at % len(group)]
+                self._ledger.source_fault(join(directory, entry.name), fault)
+
+        items = ((directory, entry) for directory, entries in self._plan.copied.drain() for entry in entries)
+        whole = (item for item in items if join(item[0], item[1].name) not in self._ledger.flawed)
+        await self._pipe(_groups(whole), lambda group: task(tasks.remove_sources, _batch(group)), settle)

@@ -1,0 +1,90 @@
+"""The checks that stop a run before it does harm."""
+
+import os
+from collections.abc import Sequence
+
+from psync.agent.entries import holds
+from psync.agent.messages import MOUNT, DestInfo, Folder, SourceInfo
+from psync.errors import Exit, PsyncError
+from psync.options import Location, Options, Share
+from psync.state.memory import recall, remember
+
+_ACCEPT = "Mount it, or run once with --accept-mount-change"
+
+
+def empty_source(path: bytes) -> PsyncError:
+    name = f"the source {os.fsdecode(path)}" if path else "the source"
+    message = f"{name} is empty, so --delete would empty its copy; nothing was deleted. Is its disk mounted?"
+    return PsyncError(Exit.GUARD, f"{message} If it is meant to be empty, add --allow-empty-source")
+
+
+def check_change(limit: Share, changed: int, present: int) -> None:
+    if changed > (limit.amount * present / 100 if limit.percent else limit.amount):
+        allowed = f"{limit.amount:g}{'%' if limit.percent else ''}"
+        raise PsyncError(
+            Exit.GUARD,
+            f"this run would overwrite or delete {changed} of the destination's {present} files, more than "
+            f"--max-change={allowed}; nothing was changed. Check the source with -n -i, or raise the limit",
+        )
+
+
+def no_room(dest: DestInfo, needed: int) -> PsyncError:
+    return PsyncError(
+        Exit.FILE_IO,
+        f"No space left for this run in {os.fsdecode(dest.root)}: it needs at least {needed:,} bytes and "
+        f"{dest.free:,} are free. Free some, or use --delete-before, and run the same command again",
+    )
+
+
+class Mounts:
+    """An unmounted disk must not pass for an empty one, so mount points are remembered from run to run."""
+
+    def __init__(
+        self, sources: Sequence[Location], dest: Location, source: SourceInfo, target: DestInfo, options: Options
+    ) -> None:
+        self._options = options
+        self._dest_mount = target.mount
+        self._ends = [("source", sources[0].host, *pair) for pair in source.mounts[:100]]
+        self._ends.append(("destination", dest.host, os.path.normpath(target.root), target.mount))
+        self._key = repr([self._ends[0][1:3], self._ends[-1][1:3]])
+        self._inner_before = set() if options.accept_mount_change else set(_texts(recall("inner mounts", self._key)))
+        self._inner: set[str] = set()
+
+    def check(self) -> None:
+        points = [point for *_, point in self._ends]
+        for required in self._options.require_mount:
+            if os.path.normpath(required) not in points if required else self._dest_mount == b"/":
+                problem = f"no end is on a file system mounted at {os.fsdecode(required)}"
+                problem = problem if required else "the destination is on the root file system"
+                raise PsyncError(Exit.GUARD, f"--require-mount: {problem}; nothing was changed. Mount the disk")
+        for role, host, path, point in self._ends:
+            key = repr((host, path))
+            before = os.fsencode("".join(_texts(recall("mounts", key))) or "/")
+            if before != point and holds(point.rstrip(b"/"), before) and not self._options.accept_mount_change:
+                problem = (
+                    f"the {role} {os.fsdecode(path)} was on a disk mounted at {os.fsdecode(before)}, and is not now"
+                )
+                raise PsyncError(Exit.GUARD, f"{problem}; nothing was changed. {_ACCEPT}")
+            if before != point and not self._options.dry_run:
+                remember("mounts", key, [os.fsdecode(point)])
+
+    def check_inner(self, source: Folder, dest: Folder | None) -> None:
+        """The same for a mount point inside a tree, when it has become an empty directory."""
+        if not (self._inner_before or (source.flags | (dest.flags if dest else 0)) & MOUNT):
+            return
+        for role, folder, other in (("source", source, dest), ("destination", dest, source)):
+            key = f"{role} {os.fsdecode(source.path)}"
+            at_risk = other and any(other.counts) and (role == "destination" or self._options.delete)
+            if folder and folder.flags & MOUNT:
+                self._inner.add(key)
+            elif folder and key in self._inner_before and not any(folder.counts) and at_risk:
+                problem = f"{os.fsdecode(source.path)} in the {role} was a mount point, and is now empty"
+                raise PsyncError(Exit.GUARD, f"{problem}. {_ACCEPT}")
+
+    def remember_inner(self) -> None:
+        if not self._options.dry_run and (self._inner != self._inner_before or self._options.accept_mount_change):
+            remember("inner mounts", self._key, sorted(self._inner)[:1000])
+
+
+def _texts(value: object) -> list[str]:
+    return [text for text in value if isinstance(text, str)] if isinstance(value, list) else []

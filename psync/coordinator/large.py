@@ -1,0 +1,188 @@
+"""Sending one large file in spans over every lane: resumed where it can be, and one version of it or none."""
+
+import asyncio
+from collections.abc import Callable
+
+from psync.agent import temps
+from psync.agent.coding import HASH_SIZE
+from psync.agent.content import BLOCK, unpack_spans
+from psync.agent.entries import Entry, join
+from psync.agent.messages import UNSTEADY, Begun, Fault, Large, Stamp
+from psync.agent.reader import ATTEMPTS, KEPT_CHANGING
+from psync.coordinator import spans, tasks
+from psync.coordinator.context import Context
+from psync.coordinator.tasks import task
+from psync.engines.ends import SourceError, Spans
+
+_HASHED_AT_ONCE = 32 * BLOCK
+_AHEAD_OF_MANIFEST = 512 * BLOCK  # how far the lanes may have got since the manifest's last commit
+
+
+class Changed(Exception):
+    """The source is no longer the version that this attempt began with."""
+
+
+class LargeFile:
+    """`handed_out(size)` hears of bytes that no longer wait for a lane."""
+
+    def __init__(
+        self, context: Context, directory: bytes, entry: Entry, earlier: list[bytes], handed_out: Callable[[int], None]
+    ) -> None:
+        self.file = Large(directory, entry, temps.new_token())
+        self.literal = 0
+        self._context, self._pool = context, context.pool
+        self._path = join(directory, entry.name)
+        self._earlier = list(earlier)
+        self._handed_out = handed_out
+        self._stamp = Stamp(entry.size, entry.mtime, "")
+        self._strict = True  # stop at the first sign of a change
+        self._steady = True
+        self._counted = 0
+
+    @property
+    def temp(self) -> bytes:
+        return temps.partial_name(self._context.opened.job, self._path, self.file.token)
+
+    async def send(self) -> list[Fault]:
+        """Raises SourceError or OSError.
+
+        The first attempt gives up at once on a file that changes. Later ones go on to the end, which copies a
+        file that only grows, and leaves the partial copy of any other as the basis of the next.
+        """
+        try:
+            for attempt in range(ATTEMPTS + 1):
+                self._strict, self._steady = attempt == 0, True
+                try:
+                    await self._attempt()
+                except Changed:
+                    self._earlier.append(self.temp)
+                    self._stamp = await self._pool.submit(task(tasks.stamp, self.file))
+                    entry = self.file.entry._replace(size=self._stamp.size, mtime=self._stamp.mtime)
+                    self.file = (
+                        self.file if attempt == ATTEMPTS else Large(self.file.directory, entry, temps.new_token())
+                    )
+                    continue
+                faults = await self._pool.submit(task(tasks.commit, self.file))
+                self._context.manifest.forget(self._path)
+                return faults
+            raise SourceError(UNSTEADY, KEPT_CHANGING)
+        finally:
+            self._context.ledger.bytes_done -= self._counted  # the caller counts the file as a whole
+
+    async def _attempt(self) -> None:
+        options, size = self._context.options, self.file.entry.size
+        self.file = self.file._replace(reserve=not options.sparse)
+        beginning = self._pool.submit(task(tasks.begin, self.file, self._earlier))
+        try:
+            if options.sparse:
+                stamp, data = await self._pool.submit(task(tasks.extents, self.file))
+            else:
+                stamp, data = await self._pool.submit(task(tasks.stamp, self.file)), [(0, size)]
+        finally:
+            await asyncio.wait([beginning])
+        begun = beginning.result()
+        if stamp[:2] != self._stamp[:2] and self._strict:
+            raise Changed
+        self._stamp = stamp if stamp[:2] == self._stamp[:2] else self._stamp
+        self._steady = stamp == self._stamp and bool(stamp.change)
+
+        whole = [(0, size)] if size else []
+        held = spans.within(whole, spans.union(unpack_spans(begun.held)))
+        self.file = self.file._replace(fresh=not held)
+        # Where the partial file has data and the source a hole, the zeros have to be written.
+        needed = spans.within(whole, spans.union(data + held))
+        self._progress(size - spans.total(needed))
+        missing = spans.without(needed, await self.matching(self._worth_checking(held)))
+        await self._send(await self._reuse(begun, missing))
+        if not self._steady:
+            await self._check_only_grew(needed)
+
+    async def _reuse(self, begun: Begun, missing: Spans) -> Spans:
+        """The spans that are still missing after taking what the destination has elsewhere."""
+        return missing
+
+    def _worth_checking(self, held: Spans) -> Spans:
+        """Some file systems report no holes, and hashing all of a barely begun file would cost more than it saves."""
+        sent = self._context.manifest.sent(self._path, self._version) if held else []
+        return spans.within(held, [(0, max(map(sum, sent)) + _AHEAD_OF_MANIFEST)]) if sent else held
+
+    @property
+    def _version(self) -> str:
+        return f"{self._stamp.size} {self._stamp.mtime}"
+
+    def saw(self, stamp: Stamp) -> None:
+        """Every read of the source reports here the version that it read."""
+        self._steady &= stamp == self._stamp
+        if self._strict and not self._steady:
+            raise Changed
+
+    def _progress(self, size: int) -> None:
+        size = min(size, self.file.entry.size - self._counted)
+        self._counted += size
+        self._context.ledger.bytes_done += size
+
+    async def each(self, todo: Spans, piece: Callable[[], int], do: Callable[[Spans], "asyncio.Future[None]"]) -> None:
+        """Start `do` on piece after piece, as the lanes have room, and wait for them all."""
+        cutter, running = spans.Cutter(todo), set[asyncio.Future[None]]()
+        try:
+            while cutter or running:
+                for done in [future for future in running if future.done()]:
+                    running.remove(done)
+                    done.result()
+                if cutter:
+                    await self._pool.room()
+                    running.add(do(cutter.take(piece())))
+                elif running:
+                    await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            for future in running:
+                future.cancel() or future.cancelled() or future.exception()
+
+    async def matching(self, candidates: Spans) -> Spans:
+        """Those blocks that have the same hash in the partial file and in the source."""
+        same: Spans = []
+        name = self._pool.coding.hash
+
+        async def compare(
+            blocks: Spans, ours: asyncio.Future[tuple[Stamp, bytes]], theirs: asyncio.Future[bytes]
+        ) -> None:
+            (stamp, source), dest = await ours, await theirs
+            self.saw(stamp)
+            for at, block in zip(range(0, len(blocks) * HASH_SIZE, HASH_SIZE), blocks, strict=True):
+                if source[at : at + HASH_SIZE] == dest[at : at + HASH_SIZE] != b"":
+                    same.append(block)
+                    self._progress(block[1])
+
+        def start(some: Spans) -> asyncio.Future[None]:
+            blocks, weight = list(spans.blocks(some, BLOCK // 4)), spans.total(some) // 32
+            ours = self._pool.submit(task(tasks.source_hashes, self.file, blocks, name).weighing(weight))
+            theirs = self._pool.submit(task(tasks.dest_hashes, self.file, blocks, name).weighing(weight))
+            return asyncio.ensure_future(compare(blocks, ours, theirs))
+
+        await self.each(candidates, lambda: _HASHED_AT_ONCE, start)
+        return spans.union(same)
+
+    async def _send(self, missing: Spans) -> None:
+        self._handed_out(self.file.entry.size - spans.total(missing))
+        # A span that is written twice must hold the same bytes both times, and never land in a real file.
+        repeatable = self._strict and not self._context.options.inplace
+        only = self._stamp if self._strict else None
+
+        async def record(some: Spans, size: int, sending: asyncio.Future[Stamp]) -> None:
+            self.saw(await sending)
+            self.literal += size
+            self._progress(size)
+            self._context.manifest.add(self._path, self._version, some)
+
+        def start(some: Spans) -> asyncio.Future[None]:
+            size = spans.total(some)
+            self._handed_out(size)
+            work = task(tasks.send_spans, self.file, some, self._pool.coding, only).weighing(size, size, repeatable)
+            return asyncio.ensure_future(record(some, size, self._pool.submit(work)))
+
+        await self.each(missing, lambda: self._pool.piece, start)
+
+    async def _check_only_grew(self, needed: Spans) -> None:
+        now = await self._pool.submit(task(tasks.stamp, self.file))
+        if now.size <= self._stamp.size or await self.matching(needed) != needed:
+            raise Changed

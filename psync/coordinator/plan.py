@@ -1,0 +1,83 @@
+"""What the comparison decided, in the queues that execution takes it from."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from psync.agent.entries import Entry
+from psync.coordinator.spool import Spool
+from psync.events import Diff
+
+# send: content. place: symlinks and devices. touch: metadata. adopt: look in --link-dest first.
+Kind = Literal["send", "place", "touch", "adopt"]
+
+
+@dataclass
+class Chunk:
+    """Entries of one directory, as they are to be at the destination."""
+
+    kind: Kind
+    directory: bytes
+    after: int  # how many steps of the mirror must be done first
+    temps: list[bytes] = field(default_factory=list)  # the directory's temporary files from earlier runs
+    entries: list[Entry] = field(default_factory=list)
+    diffs: list[Diff] = field(default_factory=list)
+
+
+class MirrorStep(NamedTuple):
+    path: bytes
+    entry: Entry
+    make: bool  # make it, or open it up for writing
+    diff: Diff | None  # None: nothing to report
+
+
+class Removal(NamedTuple):
+    directory: bytes
+    entries: list[Entry]
+
+
+class Link(NamedTuple):
+    directory: bytes
+    entry: Entry
+    diff: Diff
+    leader: bytes
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.mirror: Spool[MirrorStep] = Spool()  # parents first
+        self.work: Spool[Chunk] = Spool()
+        self.late: Spool[Chunk] = Spool()  # entries with a directory in their way
+        self.locked: Spool[tuple[bytes, Entry]] = Spool()  # read-only directories with something to delete
+        self.doomed_sweeps: Spool[bytes] = Spool()
+        self.removals: Spool[Removal] = Spool()
+        self.emptied: Spool[tuple[bytes, Entry]] = Spool()  # directories to remove, children first
+        self.links: Spool[Link] = Spool()
+        self.sweeps: Spool[bytes] = Spool()  # directories with temporary files
+        self.finishes: Spool[tuple[bytes, Entry]] = Spool()  # children first; mode 0 leaves the metadata alone
+        self.copied: Spool[tuple[bytes, list[Entry]]] = Spool()  # for --remove-source-files
+        self.complete = asyncio.Event()
+        self.mirror_steps = self.mirrored = 0
+        self.mirror_moved = asyncio.Event()
+        self.may_delete = True
+        self.deletions = 0
+        self.expected = 0  # bytes that are plainly to be sent, known a round trip before their listings
+
+    def add_step(self, step: MirrorStep) -> None:
+        self.mirror.put(step)
+        self.mirror_steps += 1
+
+    async def until_mirrored(self, steps: int) -> None:
+        while self.mirrored < steps:
+            self.mirror_moved.clear()
+            await self.mirror_moved.wait()
+
+    def end(self) -> None:
+        for spool in (self.mirror, self.work, self.late):
+            spool.end()
+        self.complete.set()
+
+    def close(self) -> None:
+        for spool in vars(self).values():
+            if isinstance(spool, Spool):
+                spool.close()

@@ -1,0 +1,134 @@
+"""A whole run: take the lock, make passes until one finishes, and sum up."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from psync.agent import system
+from psync.agent.frames import ProtocolError
+from psync.coordinator.ledger import Ledger
+from psync.coordinator.listing import list_source, report_sources
+from psync.coordinator.one_pass import Again, run_pass
+from psync.engines.choose import Chooser
+from psync.engines.opening import Opener
+from psync.errors import Exit, LinkLost, PsyncError
+from psync.events import Listener, Message, Summary
+from psync.link.streams import ChannelRefused
+from psync.options import Location, Options
+from psync.state.lock import run_lock
+from psync.state.manifest import Manifest
+
+_MOST_REPAIRS = 64  # passes
+_MOST_FRUITLESS = 3  # passes in a row that log in, but then break before they change anything
+_LONGEST_PAUSE = 30.0  # seconds between attempts to reconnect
+
+
+def job_key(sources: Sequence[Location], dest: Location) -> str:
+    """The same for each run of one command on one machine."""
+    ends = [(end.user, end.host, end.path if end.host else os.path.abspath(end.path)) for end in (*sources, dest)]
+    return hashlib.sha256(repr((os.uname().nodename, os.geteuid(), ends)).encode()).hexdigest()[:32]
+
+
+async def run_sync(sources: Sequence[Location], dest: Location | None, options: Options, listener: Listener) -> Summary:
+    """Does not raise for a failed run: the summary says what happened. If cancelled, it stops and returns."""
+    started, ledger = time.monotonic(), Ledger(listener)
+    summary = ledger.summary
+    try:
+        if dest is None or options.list_only:
+            await _list(sources, options, ledger)
+        else:
+            await _sync(sources, dest, options, ledger)
+        summary.exit_code = Exit.PARTIAL if summary.errors else Exit.VANISHED if summary.vanished else Exit.OK
+    except (PsyncError, ProtocolError, ChannelRefused, OSError, asyncio.CancelledError) as error:
+        failure = as_failure(error)
+        summary.exit_code, summary.error = failure.code, failure.message
+    summary.exit_code, summary.seconds = int(summary.exit_code), time.monotonic() - started
+    return summary
+
+
+def as_failure(error: BaseException) -> PsyncError:
+    if isinstance(error, ProtocolError):
+        return PsyncError(Exit.PROTOCOL, f"refused what the other end sent: {error}")
+    if isinstance(error, ChannelRefused):
+        return PsyncError(Exit.SSH, "the server lets this login run no command; check MaxSessions in its sshd_config")
+    if isinstance(error, OSError):
+        return PsyncError(Exit.FILE_IO, str(error))
+    if isinstance(error, PsyncError):
+        return error
+    return PsyncError(Exit.INTERRUPTED, "interrupted; the same command carries on from here")
+
+
+async def _list(sources: Sequence[Location], options: Options, ledger: Ledger) -> None:
+    with ExitStack() as stack:
+        opener = Opener(sources, options, "0" * 8, Chooser(options, ledger.tell_once))
+        stack.callback(opener.close)
+        source, info = await opener.open_source(stack)
+        report_sources(info, ledger)
+        await list_source(source, options.prune_empty_dirs, ledger)
+
+
+async def _sync(sources: Sequence[Location], dest: Location, options: Options, ledger: Ledger) -> None:
+    key = job_key(sources, dest)
+    system.keep_buffers()
+    if options.nice:
+        system.be_nice()
+    with ExitStack() as stack:
+        if not options.dry_run:
+            stack.enter_context(run_lock(key))
+        manifest, opener = Manifest(key), Opener(sources, options, key[:8], Chooser(options, ledger.tell_once))
+        stack.callback(opener.close)
+        finished = False
+        try:
+            await _keep_trying(sources, dest, options, opener, ledger, manifest)
+            finished = not options.dry_run
+        finally:
+            manifest.close(finished)
+            ledger.summary.logins += opener.logins
+
+
+async def _keep_trying(
+    sources: Sequence[Location], dest: Location, options: Options, opener: Opener, ledger: Ledger, manifest: Manifest
+) -> None:
+    """After a lost link the trees are compared afresh, so a new pass needs to trust nothing of the last."""
+    summary, repairs, fruitless, pause = ledger.summary, 0, 0, 0.0
+    deadline: float | None = None  # for a sign of life
+    lost: LinkLost | None = None
+    while True:
+        opened, before = None, (ledger.bytes_done, ledger.files_done, summary.deleted.total)
+        try:
+            with ExitStack() as stack:
+                async with asyncio.timeout(deadline and deadline - time.monotonic()):
+                    opened = await opener.open(dest, stack)
+                await run_pass(sources, dest, options, opened, ledger, manifest)
+            return
+        except Again:
+            repairs, deadline = repairs + 1, None
+            if repairs > _MOST_REPAIRS:
+                raise PsyncError(
+                    Exit.PARTIAL, "the destination has too many unreadable directories; make them readable"
+                ) from None
+            continue
+        except TimeoutError:
+            if lost is None:
+                raise
+        except LinkLost as error:
+            if opened is None and lost is None:  # it never worked, so waiting is unlikely to help
+                raise
+            lost = error
+        if opened:
+            progressed = before != (ledger.bytes_done, ledger.files_done, summary.deleted.total)
+            fruitless, pause = (0, 0.0) if progressed else (fruitless + 1, pause)
+            if fruitless >= _MOST_FRUITLESS:
+                raise lost
+            # A silent link has already had half of the timeout.
+            deadline = options.timeout and time.monotonic() + options.timeout / (2 if lost.code == Exit.TIMEOUT else 1)
+            ledger.tell(Message("info", f"{lost}; reconnecting"))
+        if deadline and time.monotonic() + pause >= deadline:
+            await asyncio.sleep(deadline - time.monotonic())
+            message = f"no sign of life for {options.timeout:g} s ({lost}); the same command carries on from here"
+            raise PsyncError(Exit.TIMEOUT, message)
+        await asyncio.sleep(pause)
+        pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE, options.timeout / 8 if options.timeout else _LONGEST_PAUSE)

@@ -1,0 +1,300 @@
+"""Feeds the plan's entries to the lanes: small files in batches, large ones in spans."""
+
+import asyncio
+import stat
+from collections.abc import Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from psync.agent import temps
+from psync.agent.entries import Entry, holds, join
+from psync.agent.messages import UNSTEADY, Batch, Fault, Large, Match
+from psync.agent.reader import KEPT_CHANGING
+from psync.coordinator import tasks
+from psync.coordinator.compare import Comparer
+from psync.coordinator.context import Context
+from psync.coordinator.large import LargeFile
+from psync.coordinator.ledger import was_made
+from psync.coordinator.plan import Chunk, Kind
+from psync.coordinator.spool import Spool
+from psync.coordinator.tasks import PER_ENTRY, Task, task
+from psync.engines.ends import SourceError
+from psync.events import Action, Diff
+
+_MOST_ENTRIES = 2000  # in one batch
+_MOST_LARGE = 256  # files under way
+_MOST_UNCOMMITTED = 60_000  # entries
+_ACTIONS: dict[Kind, Action] = {"send": "send", "place": "create", "touch": "touch"}
+
+
+@dataclass
+class Load:
+    """The entries of one task."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    count: int = 0
+    size: int = 0
+    weight: int = 0
+
+    def batch(self) -> Batch:
+        return Batch.of((chunk.directory, chunk.entries) for chunk in self.chunks)
+
+    def items(self) -> Iterator[tuple[Chunk, Entry, Diff]]:
+        return ((chunk, *item) for chunk in self.chunks for item in zip(chunk.entries, chunk.diffs, strict=True))
+
+
+def _like(chunk: Chunk, kind: Kind, entries: list[Entry], diffs: list[Diff]) -> Chunk:
+    return Chunk(kind, chunk.directory, chunk.after, chunk.temps, entries, diffs)
+
+
+class Transfer:
+    def __init__(self, context: Context, comparer: Comparer) -> None:
+        self.spared: list[bytes] = []  # stems of the partial files that stay, as the basis of a later run
+        self.unmade: list[bytes] = []  # directories
+        self.touched = False  # some change was to an entry's own metadata, which no directory's flush covers
+        self.staged: Spool[tuple[Batch, list[int]] | Large] = Spool()  # under --delay-updates
+        self._context = context
+        self._options, self._plan, self._ledger, self._pool = (
+            context.options,
+            context.plan,
+            context.ledger,
+            context.pool,
+        )
+        self._comparer = comparer
+        self._in_spans = context.opened.lane.source.abilities.spans and context.opened.lane.dest.abilities.spans
+        self._loads: dict[Kind, Load] = {}
+        self._again: Spool[Chunk] = Spool()  # entries that turned out to need something else
+        self._running: set[asyncio.Future[None]] = set()
+        self._failure: BaseException | None = None
+        self._eased = asyncio.Event()
+        self._large = self._unsent = self._uncommitted = 0
+
+    async def run(self, work: Spool[Chunk]) -> None:
+        waiting: asyncio.Future[bool] | None = None
+        try:
+            while True:
+                self._raise_failure()
+                if self._again or work:
+                    await self._take((self._again or work).take())
+                elif self._loads:
+                    await self._pool.room()
+                    if not (self._again or work):  # else the batch can still fill up
+                        self._submit(next(iter(self._loads)))
+                elif self._plan.complete.is_set() and not self._running:
+                    return
+                else:
+                    self._eased.clear()
+                    waiting = waiting if waiting and not waiting.done() else asyncio.ensure_future(work.wait())
+                    if not self._plan.complete.is_set():
+                        waiting.add_done_callback(lambda _: self._eased.set())
+                    await self._eased.wait()
+        finally:
+            for running in (*self._running, waiting):
+                if running:
+                    running.cancel()
+            self._again.close()
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        def finished(future: asyncio.Future[None]) -> None:
+            self._running.discard(future)
+            self._failure = self._failure or (None if future.cancelled() else future.exception())
+            self._eased.set()
+
+        self._running.add(future := asyncio.ensure_future(work))
+        future.add_done_callback(finished)
+
+    async def _ease(self) -> None:
+        self._eased.clear()
+        await self._eased.wait()
+        self._raise_failure()
+
+    async def _take(self, chunk: Chunk) -> None:
+        await self._plan.until_mirrored(chunk.after)
+        if any(holds(path, chunk.directory) for path in self.unmade):
+            self._ledger.failed.update(join(chunk.directory, entry.name) for entry in chunk.entries)
+            return
+        if self._options.dry_run and chunk.kind != "adopt":
+            self._done(chunk)
+            return
+        moves, piece = chunk.kind == "send", self._pool.piece
+        largest = self._pool.largest_whole if moves and self._in_spans else 1 << 63
+        load, part = self._loads.get(chunk.kind), None
+        for entry, diff in zip(chunk.entries, chunk.diffs, strict=True):
+            size = entry.size if moves else 0
+            if size > largest:
+                await self._admit(_like(chunk, "send", [entry], [diff]))
+                continue
+            if load is None:
+                load = self._loads[chunk.kind] = Load()
+            if part is None:
+                load.chunks.append(part := _like(chunk, chunk.kind, [], []))
+            part.entries.append(entry)
+            part.diffs.append(diff)
+            load.count += 1
+            load.size += size
+            load.weight += size + PER_ENTRY
+            if entry.extra.xattrs:
+                load.weight += sum(len(value) + 64 for _, value in entry.extra.xattrs)
+            if load.weight >= piece or load.count >= _MOST_ENTRIES:
+                while self._uncommitted > _MOST_UNCOMMITTED:
+                    await self._ease()
+                await self._pool.room()
+                self._raise_failure()
+                self._submit(chunk.kind)
+                load = part = None
+
+    def _submit(self, kind: Kind) -> None:
+        load = self._loads.pop(kind)
+        batch = load.batch()
+        self._uncommitted += load.count
+        if kind == "send":
+            self._start(self._sent(load, batch, self._launch(task(tasks.send, batch, self._pool.coding), load)))
+        elif kind == "adopt":
+            self._start(self._adopted(load, batch, self._launch(task(tasks.adopt, batch, self._match()), load)))
+        else:
+            self._start(self._set(load, self._launch(task(getattr(tasks, kind), batch), load)))
+
+    def _launch(self, work: Task[Any], load: Load) -> asyncio.Future[Any]:
+        def sweep_later() -> None:
+            for chunk in load.chunks:
+                self._plan.sweeps.put(chunk.directory)
+
+        def release(_: object) -> None:
+            self._uncommitted -= load.count
+
+        work.on_retry = sweep_later
+        result = self._pool.submit(work.weighing(load.weight, load.size))
+        result.add_done_callback(release)
+        return result
+
+    def _match(self) -> Match:
+        options = self._options
+        hash_name = self._pool.coding.hash if options.checksum or options.remove_source_files else ""
+        return Match(hash_name, options.size_only, options.ignore_times, options.modify_window, options.dry_run)
+
+    def _done(self, chunk: Chunk, literal: int | None = None, action: Action | None = None) -> None:
+        self._ledger.changed(action or _ACTIONS[chunk.kind], chunk.directory, chunk.entries, chunk.diffs)
+        self._ledger.files_done += len(chunk.entries)
+        if chunk.kind == "send":
+            size = sum([entry.size for entry in chunk.entries])
+            literal = size if literal is None else min(literal, size)
+            self._ledger.moved(literal, size - literal)
+        if self._options.remove_source_files:
+            self._plan.copied.put((chunk.directory, chunk.entries), len(chunk.entries))
+
+    def _settle(
+        self, load: Load, faults: list[Fault], absent: set[int], amended: dict[int, tuple[int, int]]
+    ) -> list[int]:
+        """Report a load; returns the places of the entries that were made."""
+        if not (faults or absent or amended):
+            for chunk in load.chunks:
+                self._done(chunk)
+            return list(range(load.count))
+        items = list(load.items())
+        for fault in faults:
+            chunk, entry, _ = items[fault.at % len(items)]
+            self._ledger.dest_fault(join(chunk.directory, entry.name), fault)
+        lost = absent | {fault.at for fault in faults if not was_made(fault)}
+        for at, (chunk, entry, diff) in enumerate(items):
+            if at in amended:
+                entry = entry._replace(size=amended[at][0], mtime=amended[at][1])
+            if at not in lost:
+                self._done(_like(chunk, chunk.kind, [entry], [diff]))
+        return [at for at in range(len(items)) if at not in lost]
+
+    async def _set(self, load: Load, faults: asyncio.Future[list[Fault]]) -> None:
+        self.touched = True
+        self._settle(load, await faults, set(), {})
+
+    async def _sent(self, load: Load, batch: Batch, sending: asyncio.Future[Any]) -> None:
+        sent, token = await sending
+        notes = sent.notes
+        items = list(load.items()) if notes.faults or notes.outgrown else []
+        for fault in notes.faults:
+            chunk, entry, _ = items[fault.at % len(items)]
+            self._ledger.source_fault(join(chunk.directory, entry.name), fault)
+        for at, size, mtime in notes.outgrown:
+            chunk, entry, diff = items[at % len(items)]
+            if entry.size < size < 1 << 62:
+                self._ledger.bytes_total += size - entry.size
+                self._again.put(_like(chunk, "send", [entry._replace(size=size, mtime=mtime)], [diff]))
+            else:
+                self._ledger.source_fault(join(chunk.directory, entry.name), Fault(at, UNSTEADY, KEPT_CHANGING))
+        absent = {fault.at for fault in notes.faults} | {at for at, _, _ in notes.outgrown}
+        made = self._settle(load, sent.faults, absent, {at: (size, mtime) for at, size, mtime in notes.amended})
+        self._ledger.moved(-sent.matched, sent.matched)
+        if self._options.delay_updates:
+            self.staged.put((batch._replace(token=token), made), load.count)
+
+    async def _adopted(self, load: Load, batch: Batch, adopting: asyncio.Future[Any]) -> None:
+        results, faults, token = await adopting
+        found, failed = {result.at: result for result in results}, {fault.at: fault for fault in faults}
+        self.touched = True
+        copied = []
+        for at, (chunk, entry, diff) in enumerate(load.items()):
+            kind: Kind = "send" if stat.S_ISREG(entry.mode) else "place"
+            result = found.get(at)
+            if result:  # as in rsync, an entry is itemized against the earlier copy
+                diff = self._comparer.judge(entry, result.old)[1] if diff is Diff.NEW else diff
+            if at in failed:
+                self._ledger.dest_fault(join(chunk.directory, entry.name), failed[at])
+                if not was_made(failed[at]):
+                    continue
+            if not result or result.how == "found":
+                self._again.put(_like(chunk, kind, [entry], [diff]))
+                continue
+            self._ledger.bytes_total -= entry.size * (kind == "send")
+            if result.how == "copied":
+                copied.append(at)
+                self._done(_like(chunk, "place", [entry], [diff]))
+            else:
+                self._ledger.files_done += 1
+                if self._options.remove_source_files:
+                    self._plan.copied.put((chunk.directory, [entry]))
+        if self._options.delay_updates and copied:
+            self.staged.put((batch._replace(token=token), copied), load.count)
+
+    async def _admit(self, chunk: Chunk) -> None:
+        """Begin a large file only shortly before the lanes need it: few are open, and each is written in order."""
+        while self._large >= _MOST_LARGE or (self._large and self._unsent > 2 * self._pool.capacity):
+            await self._ease()
+        self._large += 1
+        self._unsent += chunk.entries[0].size
+        self._start(self._send_large(chunk))
+
+    async def _send_large(self, chunk: Chunk) -> None:
+        path, unsent = join(chunk.directory, chunk.entries[0].name), chunk.entries[0].size
+
+        def handed_out(size: int) -> None:
+            nonlocal unsent
+            size = min(size, unsent)
+            unsent, self._unsent = unsent - size, self._unsent - size
+            self._eased.set()
+
+        large = LargeFile(self._context, chunk.directory, chunk.entries[0], chunk.temps, handed_out)
+        faults = [Fault(0, 0, "")]
+        try:
+            faults = await large.send()
+            for fault in faults:
+                self._ledger.dest_fault(path, fault)
+        except SourceError as error:
+            code, text = error.args
+            self._ledger.source_fault(path, Fault(0, code or 0, text if code == UNSTEADY else f"cannot read: {text}"))
+            if code == UNSTEADY:
+                self.spared.append(temps.stem(large.temp))
+        except OSError as error:
+            self._ledger.dest_fault(path, Fault(0, error.errno or 0, f"cannot write: {error.strerror}"))
+        finally:
+            handed_out(unsent)
+            self._large -= 1
+        made = all(map(was_made, faults))
+        if not made or self._options.partial_dir:
+            self._plan.sweeps.put(chunk.directory)
+        if made:
+            self._done(_like(chunk, "send", [large.file.entry], chunk.diffs), large.literal)
+            if self._options.delay_updates:
+                self.staged.put(large.file)

@@ -1,0 +1,1 @@
+"""The native engine: an agent on each end."""

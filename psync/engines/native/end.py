@@ -1,0 +1,246 @@
+"""An end that is an agent: each call is one request."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from psync.agent.content import unpack_spans
+from psync.agent.frames import Bytes, Frame, ProtocolError, loads
+from psync.agent.messages import (
+    Adopted,
+    Batch,
+    Begun,
+    Coding,
+    Fault,
+    Folder,
+    Hello,
+    Large,
+    Match,
+    Notes,
+    Setup,
+    Stamp,
+)
+from psync.engines.ends import Abilities, Moved, Named, Sent, SourceError, Spans
+from psync.engines.native.channel import Channel, checked
+from psync.errors import Exit, LinkLost
+
+T = TypeVar("T")
+MAX_LISTING = 256 << 20  # packed bytes of the directories in one request: over ten million entries
+_AHEAD = 8  # requests for directories in flight, so that a walk never waits for a round trip
+
+
+async def _value(reply: Awaitable[Frame], annotation: str) -> Any:
+    return checked(annotation, (await reply).value)
+
+
+class _Reply:
+    """Unlike a coroutine, this may be dropped without being awaited."""
+
+    def __init__(self, reply: Awaitable[Frame], annotation: str) -> None:
+        self._arguments = reply, annotation
+
+    def __await__(self) -> Any:
+        return _value(*self._arguments).__await__()
+
+
+class AgentWalk:
+    def __init__(self, channel: Channel, part: str) -> None:
+        self._channel = channel
+        self._part = part
+        self._asked: deque[asyncio.Future[Frame]] = deque()
+        self._in_turn = asyncio.Lock()
+
+    def start(self, hash_name: str, floor: bytes) -> None:
+        if not self._asked:
+            self._channel.request([self._part, "start", hash_name, floor])
+            for _ in range(_AHEAD):
+                self._ask()
+
+    def _ask(self) -> None:
+        self._channel.request([self._part, "folders"])
+        self._asked.append(self._channel.second_reply())
+
+    async def folders(self) -> list[Folder]:
+        packed = await _value(asyncio.shield(self._asked[0]), "list[bytes]")
+        if packed:
+            self._asked.popleft()
+            self._ask()
+        return [checked("Folder", loads(folder)) for folder in packed]
+
+    def listings(self, paths: list[bytes], floor: bytes) -> Awaitable[list[list[bytes]]]:
+        task = asyncio.ensure_future(
+            self._gather(len(paths), self._channel.request([self._part, "listings", paths, floor]))
+        )
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def _gather(self, count: int, reply: Awaitable[Frame]) -> list[list[bytes]]:
+        listings: list[list[bytes]] = [[] for _ in range(count)]
+        size, more = 0, True
+        async with self._in_turn:
+            while more:
+                pages, more = await _value(reply, "tuple[list[tuple[int, bytes]], bool]")
+                for at, page in pages:
+                    size += len(page) + 100
+                    if size > MAX_LISTING or not 0 <= at < count:
+                        raise ProtocolError(f"a listing not asked for, or past the limit of {MAX_LISTING} bytes")
+                    listings[at].append(page)
+                if more and not pages:
+                    raise ProtocolError("a listing without end")
+                if more:
+                    reply = self._channel.request([self._part, "more"])
+        return listings
+
+    async def hashed(self) -> int:
+        count: int = await _value(self._channel.request([self._part, "hashed"]), "int")
+        return count
+
+
+class AgentEnd:
+    abilities = Abilities()
+
+    def __init__(self, channel: Channel, setup: Setup) -> None:
+        self.channel = channel
+        self._hello = channel.request(setup)
+        self.source_walk = AgentWalk(channel, "source_walker")
+        self.dest_walk = AgentWalk(channel, "dest_walker")
+        if setup.walks and not setup.reading.checksum:  # a checksum needs the hash that both ends agree on
+            for walk, role in ((self.source_walk, setup.sources), (self.dest_walk, setup.dest)):
+                if role is not None:
+                    walk.start("", b"")
+
+    @property
+    def sent(self) -> int:
+        return self.channel.sent
+
+    @property
+    def received(self) -> int:
+        return self.channel.received
+
+    def ask(self, part: str, name: str, annotation: str, *arguments: object, body: Bytes = b"") -> Awaitable[T]:
+        """Call a method of one of the agent's parts; the reply is checked against `annotation`."""
+        return _Reply(self.channel.request([part, name, *arguments], body), annotation)
+
+    async def ask_twice(self, first: Awaitable[Any], moved: Moved, size: int) -> tuple[Any, list[Fault]]:
+        """For the request just made, which answers again when its files are committed."""
+        committed = self.channel.second_reply()
+        value = await first
+        moved(size)
+        return value, await _value(committed, "list[Fault]")
+
+    async def hello(self) -> Hello:
+        hello: Hello = await _value(asyncio.shield(self._hello), "Hello")
+        return hello
+
+    async def lost(self) -> Exception:
+        return await asyncio.shield(self.channel.failure)
+
+    def close(self) -> None:
+        self.channel.fail(LinkLost(Exit.SSH, "the lane was closed"))
+
+    async def read(self, batch: Batch, coding: Coding) -> tuple[Notes, Bytes]:
+        frame = await self.channel.request(["reader", "read", batch, coding])
+        return checked("Notes", frame.value), frame.body
+
+    async def stamp(self, file: Large) -> Stamp:
+        return await self.ask("reader", "stamp", "Stamp", file)
+
+    async def extents(self, file: Large) -> tuple[Stamp, Spans]:
+        stamp: Stamp
+        spans: bytes
+        stamp, spans = await self.ask("reader", "extents", "tuple[Stamp, bytes]", file)
+        return stamp, unpack_spans(spans)
+
+    async def read_spans(self, file: Large, spans: Spans, coding: Coding) -> tuple[Stamp, Bytes]:
+        frame = await self.channel.request(["reader", "read_spans", file, spans, coding])
+        return checked("Stamp", frame.value), frame.body
+
+    async def source_hashes(self, file: Large, spans: Spans, hash_name: str) -> tuple[Stamp, bytes]:
+        return await self.ask("reader", "source_hashes", "tuple[Stamp, bytes]", file, spans, hash_name)
+
+    async def remove_sources(self, batch: Batch) -> list[Fault]:
+        return await self.ask("reader", "remove_sources", "list[Fault]", batch)
+
+    async def look_up(self, users: list[str], groups: list[str]) -> tuple[Named, Named]:
+        return await self.ask("keeper", "look_up", "tuple[list[tuple[int, str]], list[tuple[int, str]]]", users, groups)
+
+    def make_directories(self, batch: Batch) -> Awaitable[list[Fault]]:
+        return self.ask("keeper", "make_directories", "list[Fault]", batch)
+
+    def finish_directories(self, batch: Batch) -> Awaitable[list[Fault]]:
+        return self.ask("keeper", "finish_directories", "list[Fault]", batch)
+
+    async def flush(self, whole: bool) -> None:
+        await self.ask("keeper", "flush", "None", whole)
+
+    async def write(self, batch: Batch, notes: Notes, coding: Coding, body: Bytes, moved: Moved) -> list[Fault]:
+        written = self.ask_twice(self.ask("writer", "write", "None", batch, notes, coding, body=body), moved, len(body))
+        del body
+        return (await written)[1]
+
+    async def begin(self, file: Large, earlier: list[bytes]) -> Begun:
+        return await self.ask("partials", "begin", "Begun", file, earlier)
+
+    async def write_spans(self, file: Large, spans: Spans, coding: Coding, body: Bytes) -> None:
+        await self.ask("partials", "write_spans", "None", file, spans, coding, body=body)
+
+    async def dest_hashes(self, file: Large, spans: Spans, hash_name: str) -> bytes:
+        return await self.ask("partials", "dest_hashes", "bytes", file, spans, hash_name)
+
+    async def commit(self, file: Large, moved: Moved) -> list[Fault]:
+        return (await self.ask_twice(self.ask("partials", "commit", "None", file), moved, 0))[1]
+
+    async def publish(self, batch: Batch, places: list[int]) -> list[Fault]:
+        return await self.ask("writer", "publish", "list[Fault]", batch, places)
+
+    async def publish_large(self, file: Large) -> list[Fault]:
+        return await self.ask("partials", "publish_large", "list[Fault]", file)
+
+    async def adopt(self, batch: Batch, match: Match, moved: Moved) -> tuple[list[Adopted], list[Fault]]:
+        return await self.ask_twice(self.ask("adopter", "adopt", "list[Adopted]", batch, match), moved, 0)
+
+    async def place(self, batch: Batch) -> list[Fault]:
+        return await self.ask("keeper", "place", "list[Fault]", batch)
+
+    async def touch(self, batch: Batch) -> list[Fault]:
+        return await self.ask("keeper", "touch", "list[Fault]", batch)
+
+    async def link(self, batch: Batch, leaders: list[bytes]) -> list[Fault]:
+        return await self.ask("keeper", "link", "list[Fault]", batch, leaders)
+
+    def remove(self, batch: Batch) -> Awaitable[list[Fault]]:
+        return self.ask("keeper", "remove", "list[Fault]", batch)
+
+    async def sweep(self, paths: list[bytes], spared: list[bytes]) -> None:
+        await self.ask("keeper", "sweep", "None", paths, spared)
+
+    async def folds(self, path: bytes) -> int:
+        return await self.ask("keeper", "folds", "int", path)
+
+    async def answers_to(self, path: bytes, names: list[bytes]) -> list[bytes]:
+        return await self.ask("keeper", "answers_to", "list[bytes]", path, names)
+
+    async def respell(self, path: bytes, old: bytes, new: bytes) -> bool:
+        return await self.ask("keeper", "respell", "bool", path, old, new)
+
+
+@dataclass(frozen=True)
+class KernelLane:
+    """One agent is both ends, so no byte passes through a pipe."""
+
+    source: AgentEnd
+    dest: AgentEnd
+
+    async def send(self, batch: Batch, coding: Coding, moved: Moved) -> Sent:
+        return Sent(*await self.dest.ask_twice(self.dest.ask("writer", "copy", "Notes", batch), moved, -1))
+
+    async def send_spans(self, file: Large, spans: Spans, coding: Coding, only: Stamp | None, moved: Moved) -> Stamp:
+        stamp: Stamp
+        fault: Fault | None
+        stamp, fault = await self.dest.ask("partials", "copy_spans", "tuple[Stamp | None, Fault | None]", file, spans)
+        if fault:
+            raise SourceError(fault.code, fault.text.partition(": ")[2])
+        moved(-1)
+        return stamp

@@ -1,0 +1,121 @@
+"""The start of a run: log in, open both ends, and work out the route for more lanes."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from psync.agent.frames import ProtocolError
+from psync.agent.messages import Coding, DestInfo, Machine, Setup, SourceInfo
+from psync.engines.choose import Chooser, Reached
+from psync.engines.ends import Lane, Source
+from psync.engines.native.end import KernelLane
+from psync.engines.route import Route, Side, Trunk
+from psync.engines.setups import as_dest, as_source, common_setup
+from psync.link.host import Host
+from psync.link.streams import Connection
+from psync.options import Location, Options
+
+
+@dataclass(frozen=True)
+class Opened:
+    engine: str
+    job: str  # in temporary names
+    route: Route
+    trunk: Trunk
+    lane: Lane  # the one whose ends walk
+    source: SourceInfo
+    dest: DestInfo
+    machines: tuple[Machine, Machine]  # of the source and the destination
+    coding: Coding
+
+
+class Opener:
+    """Keeps the hosts from one attempt to the next, so that nobody is asked twice for a password."""
+
+    def __init__(self, sources: Sequence[Location], options: Options, job: str, chooser: Chooser) -> None:
+        self.logins = 0
+        self._sources = sources
+        self._options = options
+        self._common = common_setup(options, job)
+        self._chooser = chooser
+        self._hosts: dict[tuple[str | None, str | None], Host] = {}
+
+    def close(self) -> None:
+        for host in self._hosts.values():
+            host.close()
+
+    async def _log_in(self, location: Location, stack: ExitStack) -> tuple[Host | None, Connection | None]:
+        if location.host is None:
+            return None, None
+        key = location.user, location.host
+        if key not in self._hosts:
+            self._hosts[key] = await Host.resolve(location, self._options.ssh)
+        connection = await self._hosts[key].connect()
+        stack.callback(connection.close)
+        self.logins += 1
+        return self._hosts[key], connection
+
+    async def _reach(self, location: Location, setup: Setup, stack: ExitStack) -> Reached:
+        return await self._chooser.reach(*await self._log_in(location, stack), setup, stack)
+
+    async def open_source(self, stack: ExitStack) -> tuple[Source, SourceInfo]:
+        """For a listing, which has no destination."""
+        reached = await self._reach(self._sources[0], as_source(self._common, self._sources, self._options), stack)
+        return reached.end, _present(reached.hello.source)
+
+    async def open(self, dest: Location, stack: ExitStack) -> Opened:
+        """Whatever is opened is closed with `stack`."""
+        sources, options = self._sources, self._options
+        reading = as_source(self._common, sources, options)
+        if sources[0].host is None and dest.host is None:
+            source = target = await self._reach(dest, as_dest(reading, sources, dest, options), stack)
+        else:
+            # A local source walks while the login goes on. Two logins go in turn, since each may prompt.
+            starting = asyncio.ensure_future(self._reach(sources[0], reading, stack))
+            stack.callback(lambda: starting.cancel() or starting.cancelled() or starting.exception())
+            if sources[0].host is not None:
+                await starting
+            login = await self._log_in(dest, stack)
+            source = await starting
+            writing = as_dest(self._common, sources, dest, options)._replace(lone=_present(source.hello.source).lone)
+            target = await self._chooser.reach(*login, writing, stack)
+
+        source_info, dest_info = _present(source.hello.source), _present(target.hello.dest)
+
+        def side(reached: Reached) -> Side:
+            setup = reached.setup._replace(sources=None, picks=None, only=None, walks=False, lone=None)
+            if reached is source:
+                setup = setup._replace(roots=source_info.roots, lone=source_info.lone)
+            if reached is target:
+                setup = setup._replace(dest=dest_info.root + b"/")
+            return Side(reached.site, setup)
+
+        ends = (source,) if source is target else (source, target)
+        join: Callable[[Any, Any], Lane]
+        engine, join = ("native", KernelLane) if source is target else await self._chooser.join(source, target, stack)
+        machines = source.hello.machine, target.hello.machine
+        return Opened(
+            engine,
+            self._common.writing.job,
+            Route(tuple(map(side, ends)), join),
+            Trunk([reached.connection for reached in ends]),
+            join(source.end, target.end),
+            source_info,
+            dest_info,
+            machines,
+            _agree(*machines, options.compress),
+        )
+
+
+def _present(info: Any) -> Any:
+    if info is None:
+        raise ProtocolError("a greeting that lacks its own end")
+    return info
+
+
+def _agree(source: Machine, dest: Machine, compress: bool) -> Coding:
+    hashes = [name for name in source.hashes if name in dest.hashes]
+    compressors = [name for name in source.compressors if name in dest.compressors and compress]
+    return Coding(hashes[0] if hashes else "sha256", compressors[0] if compressors else "")

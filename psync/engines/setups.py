@@ -1,0 +1,74 @@
+"""What each end is told of the options."""
+
+from collections.abc import Sequence
+
+from psync.agent.messages import Reading, Setup, Writing
+from psync.agent.sources import has_wildcard, parse_source
+from psync.options import Location, Options
+
+
+def common_setup(options: Options, job: str) -> Setup:
+    reading = Reading(
+        rules=list(options.rules),
+        recursive=options.recursive,
+        dirs=options.dirs,
+        relative=options.relative,
+        delete_excluded=options.delete_excluded,
+        one_file_system=options.one_file_system,
+        copy_links=options.copy_links,
+        copy_dirlinks=options.copy_dirlinks,
+        copy_unsafe_links=options.copy_unsafe_links,
+        modes=options.perms or options.executability,
+        link_times=options.times and not options.omit_link_times,
+        numeric_ids=options.numeric_ids or not (options.owner or options.group or options.acls),
+        hard_links=options.hard_links,
+        # A source is removed only once its copy is known to have the same content.
+        checksum=options.checksum or options.remove_source_files,
+        chmod=options.chmod,
+    )
+    writing = Writing(
+        job=job,
+        times=options.times,
+        dir_times=not options.omit_dir_times,
+        link_times=not options.omit_link_times,
+        keep_dirlinks=options.keep_dirlinks,
+        mkpath=options.mkpath,
+        fsync=options.fsync,
+        sparse=options.sparse,
+        inplace=options.inplace,
+        delay_updates=options.delay_updates,
+        backup=options.backup,
+        backup_dir=options.backup_dir,
+        suffix=options.suffix,
+        partial_dir=options.partial_dir and options.partial_dir.rstrip(b"/"),
+        link_dest=list(options.link_dest),
+    )
+    return Setup(reading, writing, acls=options.acls, xattrs=options.xattrs, nice=options.nice, timeout=options.timeout)
+
+
+def as_source(setup: Setup, sources: Sequence[Location], options: Options) -> Setup:
+    remote = sources[0].host is not None
+    return setup._replace(
+        sources=[source.path for source in sources],
+        picks=None if options.files_from is None else b"\0".join(options.files_from),
+        walks=True,
+        remote=remote,
+        fake_source=options.remote_fake_super if remote else options.fake_super,
+    )
+
+
+def as_dest(setup: Setup, sources: Sequence[Location], dest: Location, options: Options) -> Setup:
+    remote = dest.host is not None
+    # As in rsync, the destination of a local copy counts as both the near and the far end.
+    far = options.remote_fake_super and (remote or sources[0].host is None)
+    fake = far or (options.fake_super and not remote)
+    return setup._replace(dest=dest.path, only=_top_names(sources, options), walks=True, remote=remote, fake_dest=fake)
+
+
+def _top_names(sources: Sequence[Location], options: Options) -> list[bytes] | None:
+    """The names that the sources put at the top of the destination, if they can be told from the paths alone."""
+    paths = [parse_source(source.path, options.relative)[1] for source in sources]
+    expanded = any(source.host and (has_wildcard(source.path) or source.path[:1] == b"~") for source in sources)
+    if options.files_from is not None or expanded or not all(paths):
+        return None
+    return sorted({path.partition(b"/")[0] for path in paths} - {b".."})
