@@ -19,6 +19,9 @@ from .writer import Reply, Writer
 
 
 class Adopter:
+    NEEDS = ("target", "writer", "committer")
+    REQUESTS = ("adopt",)
+
     def __init__(self, target: Target, writer: Writer, committer: Committer) -> None:
         self._target = target
         self._writer = writer

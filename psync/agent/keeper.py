@@ -23,6 +23,22 @@ _FEW = 16  # up to this many directories are flushed one by one
 class Keeper:
     """A batch of directories has each one's own path in its runs; the entries' names are not used."""
 
+    NEEDS = ("target",)
+    REQUESTS = (
+        "make_directories",
+        "finish_directories",
+        "flush",
+        "place",
+        "touch",
+        "link",
+        "remove",
+        "sweep",
+        "folds",
+        "answers_to",
+        "respell",
+        "look_up",
+    )
+
     def __init__(self, target: Target) -> None:
         self._target = target
         self._changed: list[int] = []

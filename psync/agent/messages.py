@@ -6,7 +6,7 @@ from typing import Iterable, Iterator, NamedTuple
 
 from .entries import Entry, pack, unpack
 from .filters import Rule
-from .frames import ProtocolError
+from .frames import Bytes, ProtocolError
 
 
 class Reading(NamedTuple):
@@ -204,6 +204,13 @@ class Notes(NamedTuple):
     faults: list[Fault]
     amended: list[tuple[int, int, int]]  # place, size, mtime: it changed, and this version follows
     outgrown: list[tuple[int, int, int]]  # the same, but now too large to follow here
+
+
+class Sealed(NamedTuple):
+    """A reply with a body."""
+
+    value: object
+    body: list[Bytes]
 
 
 class Large(NamedTuple):

@@ -37,6 +37,9 @@ def _lock(fd: int, how: int) -> None:
 
 
 class Partials:
+    NEEDS = ("target", "committer")
+    REQUESTS = ("begin", "write_spans", "copy_spans", "dest_hashes", "commit", "publish_large")
+
     def __init__(self, target: Target, committer: Committer) -> None:
         self._target = target
         self._committer = committer
@@ -224,7 +227,3 @@ class Partials:
         """Under --delay-updates: rename a file that was committed earlier."""
         staged = Staged(0, self._name(file, sealed=True), file.directory, file.entry.name)
         return install_all(self._target, [staged])
-
-    def drop(self, file: Large) -> None:
-        with contextlib.suppress(OSError):
-            discard(self._holder(file), self._name(file))

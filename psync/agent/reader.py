@@ -12,7 +12,7 @@ from .coding import MAX_DATA, hasher, seal
 from .entries import Entry
 from .frames import Bytes
 from .handles import READ
-from .messages import UNSTEADY, Batch, Coding, Fault, Large, Notes, Stamp, fault
+from .messages import UNSTEADY, Batch, Coding, Fault, Large, Notes, Sealed, Stamp, fault
 from .sources import Tree
 
 ATTEMPTS = 3
@@ -50,6 +50,9 @@ class Outgrown(Exception):
 
 
 class Reader:
+    NEEDS = ("tree", "lone")
+    REQUESTS = ("read", "read_spans", "source_hashes", "extents", "stamp", "remove_sources")
+
     def __init__(self, tree: Tree, lone: bytes | None) -> None:
         self._tree = tree
         self._lone = lone  # asked for under the name that its copy takes
@@ -77,7 +80,7 @@ class Reader:
         version = steady(fd, before, take)
         return data, version
 
-    def read(self, batch: Batch, coding: Coding) -> tuple[Notes, list[Bytes]]:
+    def read(self, batch: Batch, coding: Coding) -> Sealed:
         notes, parts, slack = Notes([], [], []), [], _GROWTH
         items = list(batch.items())
         content.checked_size([(0, entry.size) for _, _, entry in items], MAX_DATA, MAX_DATA - _GROWTH)
@@ -98,7 +101,7 @@ class Reader:
                 notes.amended.append((at, len(data), info.st_mtime_ns))
                 slack -= len(data) - entry.size
             parts.append(data)
-        return notes, seal(b"".join(parts), coding)
+        return Sealed(notes, seal(b"".join(parts), coding))
 
     def visit(self, file: Large, spans: list[tuple[int, int]], use: Callable[[int], bool]) -> Stamp:
         """Call `use(fd)`, which says if it got all of `spans`. The stamp has no `change` unless it saw one version."""
@@ -113,7 +116,7 @@ class Reader:
         finally:
             os.close(fd)
 
-    def read_spans(self, file: Large, spans: list[tuple[int, int]], coding: Coding) -> tuple[Stamp, list[Bytes]]:
+    def read_spans(self, file: Large, spans: list[tuple[int, int]], coding: Coding) -> Sealed:
         size = content.checked_size(spans, file.entry.size)
         parts: list[bytes] = []
 
@@ -122,7 +125,8 @@ class Reader:
             return sum(map(len, parts)) == size
 
         stamp = self.visit(file, spans, use)
-        return stamp, seal(b"".join(part.ljust(length, b"\0") for part, (_, length) in zip(parts, spans)), coding)
+        data = b"".join([part.ljust(length, b"\0") for part, (_, length) in zip(parts, spans)])
+        return Sealed(stamp, seal(data, coding))
 
     def source_hashes(self, file: Large, spans: list[tuple[int, int]], hash_name: str) -> tuple[Stamp, bytes]:
         hashes = bytearray()

@@ -1,4 +1,8 @@
-"""What an agent can be asked. A request names a method of one of its parts; the annotations check the arguments."""
+"""What an agent can be asked. A request names a method of one of its parts; the annotations check the arguments.
+
+The part `writer` is the class `Writer` in writer.py, and so on. Its NEEDS name the parts that it is made from, and
+its REQUESTS the methods that may be called. A part is imported on first use, which keeps a lane's start short.
+"""
 
 from __future__ import annotations
 
@@ -9,36 +13,14 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from . import coding, frames, system
 from .frames import Bytes, Frame, ProtocolError
-from .messages import Hello, Machine, Refusal, Setup
+from .messages import Hello, Machine, Refusal, Sealed, Setup
 from .shapes import row, shape_of
 
 if TYPE_CHECKING:
     from .committer import Committer
     from .walker import Walker
 
-# Request name: module, class, and the parts that the class is made from. Each is imported on first use, because
-# compiling is most of what starting a lane costs.
-PARTS = {
-    "reader": ("reader", "Reader", ("tree", "lone")),
-    "committer": ("committer", "Committer", ("target", "in_background")),
-    "writer": ("writer", "Writer", ("target", "committer")),
-    "partials": ("partials", "Partials", ("target", "committer")),
-    "keeper": ("keeper", "Keeper", ("target",)),
-    "adopter": ("adopter", "Adopter", ("target", "writer", "committer")),
-}
-REQUESTS = {
-    "reader": ("read", "read_spans", "source_hashes", "extents", "stamp", "remove_sources"),
-    "writer": ("write", "copy", "publish"),
-    "partials": ("begin", "write_spans", "copy_spans", "dest_hashes", "commit", "publish_large", "drop"),
-    "keeper": (
-        *("make_directories", "finish_directories", "flush", "place", "touch", "link", "remove", "sweep"),
-        *("folds", "answers_to", "respell", "look_up"),
-    ),
-    "adopter": ("adopt",),
-    "source_walker": ("start", "folders", "listings", "more", "hashed"),
-    "dest_walker": ("start", "folders", "listings", "more", "hashed"),
-}
-_SEALING = ("read", "read_spans")  # these return a value and a body
+_WALKERS = ("source_walker", "dest_walker")
 
 
 class Call:
@@ -48,12 +30,12 @@ class Call:
         self.frame = frame
         self._send = send
         self.part, self.name = shape_of("tuple[str, str]", __name__).build(frame.value[:2])
-        if self.name not in REQUESTS.get(self.part, ()):
-            raise ProtocolError("an unknown request")
 
     def run(self, part: Callable[[str], Any]) -> None:
         ticket = self.frame.ticket
         try:
+            if self.name not in getattr(part(self.part), "REQUESTS", ()):
+                raise ProtocolError("an unknown request")
             method = getattr(part(self.part), self.name)
             wanted = {name: shape for name, shape in method.__annotations__.items() if name != "return"}
             given = [name for name in wanted if name not in ("body", "reply", "reader")]
@@ -71,7 +53,7 @@ class Call:
         except OSError as error:
             self._send(frames.FAILURE, ticket, ["os", error.errno or 0, error.strerror or str(error)], ())
         else:
-            value, body = result if self.name in _SEALING else (result, ())
+            value, body = result if isinstance(result, Sealed) else (result, ())
             self._send(frames.REPLY, ticket, value, body)
 
 
@@ -149,15 +131,16 @@ class Service:
 
     def part(self, name: str) -> Any:
         if name not in self._parts:
-            if name not in PARTS:
-                raise ProtocolError("a request that this end does not serve")
-            module, kind, needs = PARTS[name]
-            made = getattr(importlib.import_module("." + module, __package__), kind)
-            self._parts[name] = made(*map(self.part, needs))
+            try:
+                kind = getattr(importlib.import_module("." + name, __package__), name.title())
+                needs = kind.NEEDS
+            except (ImportError, AttributeError, ValueError):
+                raise ProtocolError("a request that this end does not serve") from None
+            self._parts[name] = kind(*map(self.part, needs))
         return self._parts[name]
 
     def accept(self, call: Call) -> None:
-        if call.part.endswith("_walker"):  # at once: the comparison must not wait behind file data
+        if call.part in _WALKERS:  # at once: the comparison must not wait behind file data
             call.run(self.part)
         else:
             self._post(lambda: call.run(self.part))

@@ -73,6 +73,8 @@ def _weight(done: list[tuple[bytes, bytes, list[bytes]]]) -> int:
 class Walker:
     """Forks when made, so it must be made before any thread starts."""
 
+    REQUESTS = ("start", "folders", "listings", "more", "hashed")
+
     def __init__(self, scanner: Scanner, processes: int) -> None:
         self._stretches = [_Stretch(scanner.top())]
         self._ready: deque[tuple[bytes, bytes]] = deque()

@@ -22,6 +22,9 @@ Reply = Callable[["list[Fault]"], None]
 
 
 class Writer:
+    NEEDS = ("target", "committer")
+    REQUESTS = ("write", "copy", "publish")
+
     def __init__(self, target: Target, committer: Committer) -> None:
         self._target = target
         self._committer = committer

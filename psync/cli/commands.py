@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from psync.errors import Exit, PsyncError
 
 SUBCOMMANDS: dict[str, str] = {
+    "verify": "compare two trees by content, and change nothing",
+    "probe": "measure a link, and say what would speed it up",
     "setup": "make and install a key for unattended runs",
+    "run": "run named jobs",
+    "status": "show each job's last result",
+    "history": "list past runs",
+    "snapshots": "list the snapshots in a destination",
+    "schedule": "print a systemd timer or a crontab line for a job",
 }
 
 

@@ -9,6 +9,7 @@ from psync.coordinator.ledger import Ledger
 from psync.coordinator.owners import Owners
 from psync.coordinator.plan import Plan
 from psync.coordinator.pool import Pool
+from psync.coordinator.renames import Leftovers
 from psync.engines.opening import Opened
 from psync.options import Options
 from psync.state.manifest import Manifest
@@ -24,5 +25,6 @@ class Context:
     manifest: Manifest
     owners: Owners
     mounts: Mounts
+    leftovers: Leftovers
     asked: Asked | None  # for a remote source
     nudge: Callable[[], None]  # there may be more work than the lanes were chosen for

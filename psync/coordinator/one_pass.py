@@ -16,6 +16,7 @@ from psync.coordinator.owners import Owners
 from psync.coordinator.plan import Plan
 from psync.coordinator.planner import Planner
 from psync.coordinator.pool import Pool
+from psync.coordinator.renames import Leftovers
 from psync.coordinator.steering import Steering
 from psync.engines.opening import Opened
 from psync.errors import Exit, PsyncError
@@ -49,7 +50,8 @@ async def run_pass(
     plan.may_delete = not opened.source.faults or options.ignore_errors
     steering = Steering(opened, options, pool, plan, ledger)
     asked = Asked(sources, options) if sources[0].host else None
-    context = Context(options, opened, plan, ledger, pool, manifest, owners, mounts, asked, steering.nudge)
+    leftovers = Leftovers(options, opened)
+    context = Context(options, opened, plan, ledger, pool, manifest, owners, mounts, leftovers, asked, steering.nudge)
     planner, executor = Planner(context, comparer), Executor(context, comparer)
 
     async def make_plan() -> None:
@@ -79,6 +81,7 @@ async def run_pass(
             summary.bytes_sent += gauge.sent
             summary.bytes_received += gauge.received
         plan.close()
+        leftovers.close()
 
     with ExitStack() as stack:
         stack.callback(close)

@@ -61,7 +61,7 @@ class Planner:
     def _wants_extra(self, folder: Folder, parent: Folder | None) -> bool:
         if folder.flags & (THROUGH_LINK | (MOUNT if self._options.one_file_system else 0)):
             return False
-        return self._options.force or bool(self._options.delete)
+        return self._options.force or bool(self._options.delete) or self._context.leftovers.wants(folder)
 
     async def _choose(self, pairs: list[Pair]) -> None:
         sources, dests = [pair.source for pair in pairs if pair.source], [pair.dest for pair in pairs if pair.dest]
@@ -78,6 +78,8 @@ class Planner:
         self._levels.append(level)
         if pair.source:
             self._ledger.found(pair.source)
+        if pair.listed:
+            self._context.leftovers.note(pair)
         if parent and (parent.skipped or split(pair.path)[1] in parent.spared):
             level.skipped = True
             return

@@ -102,6 +102,10 @@ async def _keep_trying(
             with ExitStack() as stack:
                 async with asyncio.timeout(deadline and deadline - time.monotonic()):
                     opened = await opener.open(dest, stack)
+                if options.direct and not options.dry_run:
+                    from psync.engines.direct import go_direct
+
+                    opened = await go_direct(opened, options, ledger.tell_once, stack)
                 await run_pass(sources, dest, options, opened, ledger, manifest)
             return
         except Again:
