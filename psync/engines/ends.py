@@ -10,11 +10,20 @@ from typing import Protocol
 
 from psync.agent.frames import Bytes
 from psync.agent.messages import Adopted, Batch, Begun, Coding, Fault, Folder, Hello, Large, Match, Notes, Stamp
+from psync.errors import Exit, PsyncError
 
 Spans = list[tuple[int, int]]  # start and length
 Named = list[tuple[int, str]]
 # Called once a task's bytes have crossed, with their count on the wire (-1: all of them). The lane then has room again.
 Moved = Callable[[int], None]
+
+
+class Unavailable(PsyncError):
+    """The server does not offer this engine, though it may offer another. Nothing was changed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Exit.UNSUPPORTED, message)
+        self.args = (message,)  # for pickling
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,16 @@ class Opener:
     """Keeps the hosts from one attempt to the next, so that nobody is asked twice for a password."""
 
     def __init__(self, sources: Sequence[Location], options: Options, job: str, chooser: Chooser) -> None:
-        self.logins = 0
+        self._logins = 0
         self._sources = sources
         self._options = options
         self._common = common_setup(options, job)
         self._chooser = chooser
         self._hosts: dict[tuple[str | None, str | None], Host] = {}
+
+    @property
+    def logins(self) -> int:
+        return self._logins + self._chooser.extra_logins
 
     def close(self) -> None:
         for host in self._hosts.values():
@@ -54,7 +58,7 @@ class Opener:
             self._hosts[key] = await Host.resolve(location, self._options.ssh)
         connection = await self._hosts[key].connect()
         stack.callback(connection.close)
-        self.logins += 1
+        self._logins += 1
         return self._hosts[key], connection
 
     async def _reach(self, location: Location, setup: Setup, stack: ExitStack) -> Reached:
@@ -62,12 +66,14 @@ class Opener:
 
     async def open_source(self, stack: ExitStack) -> tuple[Source, SourceInfo]:
         """For a listing, which has no destination."""
+        self._chooser.check(self._sources[0].host is not None, False)
         reached = await self._reach(self._sources[0], as_source(self._common, self._sources, self._options), stack)
         return reached.end, _present(reached.hello.source)
 
     async def open(self, dest: Location, stack: ExitStack) -> Opened:
         """Whatever is opened is closed with `stack`."""
         sources, options = self._sources, self._options
+        self._chooser.check(sources[0].host is not None, dest.host is not None)
         reading = as_source(self._common, sources, options)
         if sources[0].host is None and dest.host is None:
             source = target = await self._reach(dest, as_dest(reading, sources, dest, options), stack)
@@ -94,7 +100,7 @@ class Opener:
 
         ends = (source,) if source is target else (source, target)
         join: Callable[[Any, Any], Lane]
-        engine, join = ("native", KernelLane) if source is target else await self._chooser.join(source, target, stack)
+        engine, join = ("native", KernelLane) if source is target else self._chooser.join(source, target)
         machines = source.hello.machine, target.hello.machine
         return Opened(
             engine,
