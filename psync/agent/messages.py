@@ -100,6 +100,7 @@ UNSTEADY = -1  # it kept changing while it was read
 UNSUPPORTED = -2  # the destination cannot hold this kind of attribute; the entry itself was made
 FENCED = -3  # its temporary file was committed, taken over or removed
 INCOMPLETE = -4  # the entry was made, but some of its metadata could not be set
+UNMAKABLE = -5  # the destination cannot hold this kind of entry, so it was not made
 
 
 class SourceInfo(NamedTuple):
