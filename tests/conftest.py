@@ -5,6 +5,8 @@ import pytest
 from tests.routes import ROUTES, Runner
 from tests.sshd import Sshd
 
+pytest.register_assert_rewrite("tests.oracle")
+
 
 @pytest.fixture(scope="session")
 def shared_sshd(tmp_path_factory):

@@ -3,18 +3,51 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 
 PSYNC = [sys.executable, "-m", "psync"]
 ROUTES = ["local", "push", "pull"]
 
 
+@dataclass(frozen=True)
+class Abilities:
+    """What a route keeps and supports. A test relaxes or skips by these, never by an engine's name."""
+
+    lost: tuple[str, ...] = ()  # facts that a copy does not keep, as bench.treediff names them
+    specials: bool = True  # makes FIFOs, sockets and devices
+    long_paths: bool = True  # past 4,096 bytes
+    any_time: bool = True  # before 1970, and after 2106
+    owner_names: bool = True
+    refused: tuple[str, ...] = ()  # long flags, or single letters with their dash
+
+
+_SFTP_REFUSES = ("-H", "-A", "-X", "-c", "--link-dest", "--remove-source-files")
+ABILITIES = {
+    "sftp": Abilities(
+        lost=("nanos",), specials=False, long_paths=False, any_time=False, owner_names=False, refused=_SFTP_REFUSES
+    ),
+    "rsync": Abilities(long_paths=False),
+}
+
+
 class Runner:
-    def __init__(self, route, sshd, folder):
+    def __init__(self, route, sshd, folder, launcher=()):
+        """`launcher` is a command that psync is run through."""
+        self.route = route
         self.direction, _, engine = route.partition("-")
         self.engine = engine or "native"
+        self.can = ABILITIES.get(route) or ABILITIES.get(self.engine) or Abilities()
         self.sshd = sshd
+        self.launcher = launcher
         self.env = {**sshd.env, "XDG_STATE_HOME": str(folder / "state"), "XDG_CONFIG_HOME": str(folder / "config")}
         self.flags = {"native": [], "direct": ["--direct"]}.get(self.engine, [f"--engine={self.engine}"])
+
+    def refused(self, flags):
+        """Those of these flags that this route cannot honour."""
+        words = flags.split() if isinstance(flags, str) else flags
+        given = {word.partition("=")[0] for word in words}
+        given |= {f"-{letter}" for word in words if word[0] == "-" and word[1:].isalpha() for letter in word[1:]}
+        return sorted(given.intersection(self.can.refused))
 
     def operands(self, sources, dest):
         """Absolute paths, with the host in front where this route has one."""
@@ -24,7 +57,7 @@ class Runner:
 
     def command(self, flags, sources, dest):
         flags = flags.split() if isinstance(flags, str) else flags
-        return [*PSYNC, *flags, *self.flags, *self.operands(sources, dest)]
+        return [*self.launcher, *PSYNC, *flags, *self.flags, *self.operands(sources, dest)]
 
     def sync(self, flags, sources, dest, code=0, **popen):
         """Asserts the exit code, unless `code` is None."""

@@ -1,0 +1,41 @@
+"""The one behaviour suite: each test runs over every route, and most ask the real rsync what is right."""
+
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from tests.oracle import World
+from tests.routes import Runner
+from tests.sshd import Sshd
+from tests.trees import remove
+
+# In a user namespace of its own, root's files belong to an ordinary user who has none of root's powers.
+_UNPRIVILEGED = ["unshare", "--map-user=65534", "--map-group=65534"]
+_SFTP_SERVERS = ["/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server", "/usr/lib/ssh/sftp-server"]
+
+
+@pytest.fixture
+def world(runner, tmp_path):
+    yield World(runner, tmp_path / "world")
+    remove(tmp_path / "world")
+
+
+@pytest.fixture(scope="session")
+def unprivileged_sshd(tmp_path_factory):
+    if subprocess.run([*_UNPRIVILEGED, "true"], capture_output=True).returncode:
+        pytest.skip("root cannot become an ordinary user here: no user namespaces")
+    forced = f'ForceCommand {shlex.join(_UNPRIVILEGED)} sh -c "$SSH_ORIGINAL_COMMAND"'
+    sftp = [f"Subsystem sftp {path}" for path in _SFTP_SERVERS if os.path.exists(path)][:1]
+    with Sshd(tmp_path_factory.mktemp("sshd"), "MaxStartups 100", forced, *sftp) as server:
+        yield server
+
+
+@pytest.fixture
+def user_world(world, request, tmp_path):
+    """The same, with an ordinary user on both ends."""
+    if os.geteuid():
+        return world
+    sshd = request.getfixturevalue("unprivileged_sshd")
+    return World(Runner(world.runner.route, sshd, tmp_path, _UNPRIVILEGED), world.root)

@@ -1,0 +1,94 @@
+"""The flags and filter rules that choose what is sent."""
+
+import subprocess
+
+import pytest
+
+from tests.trees import LATER, SECOND, THEN, Dir, File, Symlink, build, large, old, under
+
+
+def _versions(data, other):
+    """Each way in which a copy can stand to its source."""
+    copies = {
+        "same": File(data),
+        "corrupt": File(other),
+        "older": old(other),
+        "newer": File(other, mtime=LATER),
+        "touched": old(data),
+        "near": File(other, mtime=THEN + SECOND),
+        "longer": File(data + b"+"),
+    }
+    return {f"src/{name}": data for name in (*copies, "new")} | under("dst", copies)
+
+
+SMALL = _versions(b"right", b"wrong")
+LARGE = {
+    f"{path}.large": entry for path, entry in _versions(large(1), large(2)).items() if path[4:] in ("corrupt", "newer")
+}
+VERSIONS = SMALL | LARGE | {"src/dir/new": b"", "src/link": Symlink("a"), "dst/link": Symlink("b", LATER)}
+PROJECT = under(
+    "src",
+    dict.fromkeys(
+        ["a.c", "a.o", "top", "x/top", "x/b.c", "x/y/c.c", "x/y/c.o", "x/y/z/d.h", "build/e.c", "w/build"], b""
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["-c", "-u --modify-window=1", "-I --existing", "--size-only --min-size=1", "--ignore-existing", "--max-size=1M"],
+)
+def test_which_files_are_updated(world, flags):
+    world.like_rsync(f"-a {flags}", VERSIONS)
+
+
+def test_dirs_without_recursion(world):
+    world.like_rsync("-dlpt --delete", PROJECT | {"dst/extra/a": b"", "dst/x/stays": b""})
+
+
+def test_include_and_prune(world):
+    world.like_rsync("-am --include=*/ --include=*.c --exclude=*", PROJECT | {"src/none/at/all": Dir()})
+
+
+def test_anchors_wildcards_and_sides(world):
+    rules = ["- /top", "+ x/y/z/***", "- x/**.h", "- build/", "H *.o", "P /x/mine*", "R /x/y/c.c", "merge {}/rules"]
+    dest = under("dst", dict.fromkeys(["top", "a.o", "x/mine.1", "x/other", "build/old", "x/y/c.c"], old()))
+    world.like_rsync(
+        ["-a", "--delete", *(f"--filter={rule}" for rule in rules)], PROJECT | dest | {"rules": b"- c.c\n"}
+    )
+
+
+def test_per_directory_rule_files(world):
+    rules = {"src/.rsync-filter": b"- *.o\n", "src/x/.rsync-filter": b"+ c.o\n- /top\n- z/\n"}
+    world.like_rsync("-aF --delete-after", PROJECT | rules | {"dst/x/kept.o": b"", "dst/x/extra": b""})
+
+
+def test_files_from(world):
+    tree = PROJECT | {"list": b"a.c\nx/y/c.c\n/build/\nw\nmissing\nlarge\n", "src/large": large(), "dst/extra": b""}
+    world.like_rsync("-a --files-from={}/list", tree, code=23)
+
+
+def test_files_from_with_nuls_and_recursion(world):
+    tree = PROJECT | {"list": b"x/y\0new\nline\0", "src/new\nline": b"", "dst/x/y/extra": b"", "dst/x/stays": b""}
+    world.like_rsync("-ar --delete --from0 --files-from={}/list", tree)
+
+
+def test_lists_saved_on_windows_read_like_clean_ones(world):
+    lists = {"files": b"x\r\n\r\na.c\r\na.o\r\n", "excludes": b"*.o\r\n\r\ntop\r\n", "includes": b"c.o\r\n"}
+    flags = "-ar --files-from={}/files --include-from={}/includes --exclude-from={}/excludes"
+    world.build(PROJECT | {name: b"\xef\xbb\xbf" + text for name, text in lists.items()})
+    world.sync(flags)
+    copied = {str(path.relative_to(world / "dst")) for path in (world / "dst").rglob("*") if path.is_file()}
+    assert copied == {"a.c", "x/b.c", "x/y/c.c", "x/y/c.o", "x/y/z/d.h"}
+
+
+def test_one_file_system(world):
+    world.build({"src/a": b"a", "src/disk": Dir(), "dst": Dir()})
+    if subprocess.run(["mount", "-t", "tmpfs", "none", world / "src/disk"], capture_output=True).returncode:
+        pytest.skip("cannot mount here")
+    try:
+        build(world / "src/disk", {"inner/b": b"b"})
+        world.sync("-ax")
+    finally:
+        subprocess.run(["umount", "-l", world / "src/disk"], check=True)
+    assert sorted(path.name for path in (world / "dst").rglob("*")) == ["a", "disk"]

@@ -1,0 +1,50 @@
+"""Symlinks, hard links and --link-dest."""
+
+import pytest
+
+from tests.trees import Dir, File, HardLink, Symlink, large, old, under
+
+LINKS = {
+    "src/file": b"f",
+    "src/dir/inner": b"i",
+    "src/dir/up": Symlink("../file"),
+    "src/to_file": Symlink("file"),
+    "src/to_dir": Symlink("dir"),
+    "src/out_file": Symlink("../outside/large"),
+    "src/out_dir": Symlink("../outside/dir"),
+    "outside/large": large(),
+    "outside/dir/a": b"a",
+}
+
+
+@pytest.mark.parametrize("flag", ["-L", "-k", "--safe-links", "--copy-unsafe-links"])
+def test_following_symlinks(world, flag):
+    world.like_rsync(f"-a {flag}", LINKS)
+
+
+def test_a_symlink_to_nothing_cannot_be_followed(world):
+    world.like_rsync("-aL", {"src/a": b"a", "src/broken": Symlink("nowhere")}, code=23)
+
+
+def test_keep_dirlinks(world):
+    source = {"dir/new": b"n", "dir/large": large(), "dir/sub/a": b"a", "other/b": b"b"}
+    dest = {"dir": Symlink("disk"), "other": Symlink("disk/file"), "extra": Symlink("../spare"), "disk/file": b""}
+    tree = under("src", source) | under("dst", dest) | {"spare/precious": b"p"}
+    world.like_rsync("-aK --delete --exclude=/disk", tree)
+
+
+def test_hard_links(world):
+    source = {"a": b"a", "d/a": HardLink("a"), "large": large(), "z/large": HardLink("large"), "z/lone": b"l"}
+    source |= {"joined": b"j", "joined2": HardLink("joined"), "stale": b"new", "stale2": HardLink("stale")}
+    dest = {"joined": b"j", "joined2": b"j", "stale": old(), "stale2": HardLink("stale")}
+    world.like_rsync("-aH", under("src", source) | under("dst", dest), itemized=False)
+    assert world.sync("-aHi").stdout == b""
+
+
+def test_link_dest(world):
+    same = {"same": b"s", "d/large": large(1)}
+    source = same | {"changed": b"new", "mode": File(mode=0o600), "large_mode": File(large(2), 0o600), "new": b"n"}
+    source |= {"second": b"2", "large_changed": large(3) + b"more", "empty": Dir()}
+    earlier = same | {"changed": old(), "mode": File(), "large_mode": large(2), "large_changed": old(large(3))}
+    tree = under("src", source) | under("one", earlier) | {"two/second": b"2"}
+    world.like_rsync("-a --link-dest=../one --link-dest={}/two", tree)
