@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from typing import Any, NamedTuple, Union
+from typing import Any, Iterator, NamedTuple, Union
 
 Bytes = Union[bytes, bytearray, memoryview]
 
@@ -16,6 +16,7 @@ MAX_BODY = 32 << 20  # file data in one frame
 
 REQUEST, REPLY, FAILURE, BEAT = range(4)
 _DEFLATED = 0x80
+_TINY = 512  # bytes; kept apart, such pieces would cost many times their size
 _FIELDS = struct.Struct("<BIIII")  # kind, ticket, head length, body length, head's CRC
 HEADER_SIZE = _FIELDS.size + 4
 
@@ -55,11 +56,17 @@ def dumps(value: object) -> bytes:
     return b"".join([struct.pack("<I", len(text)), text, *strings])
 
 
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
 def loads(data: bytes) -> Any:
     size = int.from_bytes(data[:4], "little")
     if size > MAX_TEXT:
         raise ProtocolError(f"a message of {size} bytes is past the limit of {MAX_TEXT}")
     position = 4 + size
+    if position > len(data):
+        raise ProtocolError("a message that is cut short")
 
     def fetch(reference: dict[str, int]) -> bytes:
         nonlocal position
@@ -69,7 +76,7 @@ def loads(data: bytes) -> Any:
         return data[start:position]
 
     try:
-        return json.loads(data[4:position], object_hook=fetch)
+        return json.loads(data[4:position], object_hook=fetch, parse_constant=_refuse_constant)
     except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
         raise ProtocolError(f"a malformed message ({error})") from None
 
@@ -112,7 +119,7 @@ def parse_frame(header: Header, head: bytes, body: Bytes) -> Frame:
 
 
 class Decoder:
-    """Pieces of a stream in, whole frames out. Each byte is copied once."""
+    """Pieces of a stream in, whole frames out. Each byte is copied once, unless the pieces are tiny."""
 
     def __init__(self) -> None:
         self._pieces: list[Bytes] = []
@@ -120,12 +127,15 @@ class Decoder:
         self._header: Header | None = None
         self._head: bytes | None = None
 
-    def feed(self, data: bytes) -> list[Frame]:
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        """Take every frame before feeding more. They come one by one, since each may inflate to MAX_HEAD."""
         if len(data) < self._missing:
-            self._pieces.append(data)
+            if len(data) < _TINY and self._pieces and len(self._pieces[-1]) < _TINY:
+                self._pieces[-1] = bytes(self._pieces[-1]) + data
+            else:
+                self._pieces.append(data)
             self._missing -= len(data)
-            return []
-        frames = []
+            return
         rest = memoryview(data)
         while len(rest) >= self._missing:
             part = b"".join([*self._pieces, rest[: self._missing]])
@@ -136,9 +146,9 @@ class Decoder:
             elif self._head is None:
                 self._head, self._missing = part, self._header.body_size
             else:
-                frames.append(parse_frame(self._header, self._head, part))
+                header, head = self._header, self._head
                 self._header, self._head, self._missing = None, None, HEADER_SIZE
+                yield parse_frame(header, head, part)
         if rest:
             self._pieces.append(rest)
             self._missing -= len(rest)
-        return frames

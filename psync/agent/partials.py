@@ -12,17 +12,18 @@ import errno
 import fcntl
 import os
 import stat
+import time
 from collections import deque
 from typing import Iterator
 
 from . import content, system, temps
-from .attributes import creation_mode
+from .attributes import change_mode, creation_mode
 from .coding import hasher, unseal
 from .committer import Committer, Staged, Ticket, install_all
-from .entries import join
+from .entries import PERMISSIONS, join
 from .frames import Bytes, ProtocolError
 from .handles import READ, Handles, list_names
-from .messages import FENCED, Begun, Coding, Fault, Large, Stamp, fault
+from .messages import FENCED, Begun, Coding, Fault, Large, Setup, Stamp, fault
 from .reader import BULKY, Reader
 from .target import REOPEN, Target, create, discard
 from .writer import Reply, attribute_fault
@@ -36,11 +37,24 @@ def _lock(fd: int, how: int) -> None:
             raise
 
 
+def _lock_within(fd: int, how: int, patience: float | None) -> None:
+    """An agent that is frozen while it holds the file must not hold up the others for good."""
+    if patience is None:
+        return _lock(fd, how)
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return _lock(fd, how | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    raise OSError(FENCED, "its partial file is held by a process that does not let go")
+
+
 class Partials:
-    NEEDS = ("target", "committer")
+    NEEDS = ("target", "committer", "setup")
     REQUESTS = ("begin", "write_spans", "copy_spans", "dest_hashes", "commit", "publish_large")
 
-    def __init__(self, target: Target, committer: Committer) -> None:
+    def __init__(self, target: Target, committer: Committer, setup: Setup) -> None:
+        self._patience = setup.timeout
         self._target = target
         self._committer = committer
         self._copier = content.Copier()
@@ -50,8 +64,8 @@ class Partials:
 
     def _name(self, file: Large, sealed: bool = False) -> bytes:
         """The temporary name; or the one that it takes when it is complete, which no span is written to."""
-        token = f"{int(file.token, 16) ^ 1:08x}" if sealed else file.token
-        return temps.partial_name(self._target.writing.job, join(file.directory, file.entry.name), token)
+        name = temps.partial_name(self._target.writing.job, join(file.directory, file.entry.name), file.token)
+        return temps.sealed(name) if sealed else name
 
     def _holder(self, file: Large, make: bool = False) -> int:
         """The directory of the partial file."""
@@ -65,12 +79,13 @@ class Partials:
 
     @contextlib.contextmanager
     def opened(self, file: Large, how: int = fcntl.LOCK_SH) -> Iterator[int]:
+        self._target.announce()
         holder = self._holder(file)
         name = file.entry.name if self._target.writing.inplace else self._name(file)
         try:
             fd = os.open(name, REOPEN, dir_fd=holder)
             try:
-                _lock(fd, how)
+                _lock_within(fd, how, self._patience)
                 if not os.path.samestat(os.fstat(fd), os.lstat(name, dir_fd=holder)):
                     raise FileNotFoundError
             except BaseException:
@@ -93,48 +108,60 @@ class Partials:
         return None
 
     def begin(self, file: Large, earlier: list[bytes]) -> Begun:
-        """Make the partial file, taking over one of the `earlier` temporary files of its directory if it can."""
+        """Make the partial file, taking over one of the `earlier` temporary files of its directory if it can.
+
+        It may be called again, when the lane that called it first has died.
+        """
         target, entry = self._target, file.entry
         target.announce()
-        basis = None
+        basis_size = 0
         if target.writing.inplace:
             fd = target.open_in_place(file.directory, entry.name, creation_mode(entry))
         else:
             basis = self.open_basis(file.directory, entry.name)
+            if basis is not None:
+                with open(basis, "rb"):
+                    basis_size = os.fstat(basis).st_size
             holder = self._holder(file, make=True)
             if target.writing.partial_dir:
                 if os.fstat(holder).st_dev != os.fstat(target.directory(file.directory)).st_dev:
                     raise OSError(errno.EXDEV, "--partial-dir is on another file system")
                 earlier = list_names(holder).split(b"\0")
-            fd = self._take_over(holder, earlier, self._name(file)) or create(
-                holder, self._name(file), creation_mode(entry)
-            )
+            fd = self._take_over(holder, earlier, file) or create(holder, self._name(file), creation_mode(entry))
+        held = []
         try:
             held = content.extents(fd, min(os.fstat(fd).st_size, entry.size))
             os.ftruncate(fd, entry.size)
             if file.reserve:
                 system.preallocate(fd, entry.size)
-            return Begun(content.pack_spans(held), 0 if basis is None else os.fstat(basis).st_size)
+            return Begun(content.pack_spans(held), basis_size)
+        except OSError:
+            if not held and not target.writing.inplace:  # a reservation that failed keeps what it got
+                discard(self._holder(file), self._name(file))
+            raise
         finally:
             os.close(fd)
-            if basis is not None:
-                os.close(basis)
 
-    def _take_over(self, holder: int, earlier: list[bytes], name: bytes) -> int | None:
-        taken = None
-        for old in earlier:
+    def _take_over(self, holder: int, earlier: list[bytes], file: Large) -> int | None:
+        name, taken = self._name(file), None
+        # An attempt whose commit was cut short left its file under the sealed name.
+        for old in dict.fromkeys([name, *earlier, *map(temps.sealed, filter(temps.is_temp, earlier))]):
             if temps.stem(old) != temps.stem(name) or not temps.is_temp(old):
                 continue
             with contextlib.suppress(OSError):
                 info = os.lstat(old, dir_fd=holder)
                 # Another link to it, or another owner, would let someone else see or change what is written.
-                ours = stat.S_ISREG(info.st_mode) and info.st_nlink == 1 and info.st_uid == os.geteuid()
-                if taken is None and ours:
+                # One that was complete, but not yet in place, already has the file's owner and mode.
+                ours = stat.S_ISREG(info.st_mode) and info.st_nlink == 1
+                if taken is None and ours and info.st_uid in (os.geteuid(), file.entry.uid):
+                    if info.st_mode & 0o600 != 0o600:
+                        change_mode(holder, old, info.st_mode & PERMISSIONS | 0o600)
                     fd = os.open(old, REOPEN, dir_fd=holder)
                     with open(fd, "rb"):
-                        _lock(fd, fcntl.LOCK_EX)
+                        _lock_within(fd, fcntl.LOCK_EX, self._patience)
                         os.rename(old, name, src_dir_fd=holder, dst_dir_fd=holder)
                     taken = os.open(name, REOPEN, dir_fd=holder)
+                    continue
             discard(holder, old)
         return taken
 

@@ -6,6 +6,7 @@ Python 3.8 cannot evaluate `list[int] | None`, so annotations are evaluated over
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Any, Callable
 
 from .frames import ProtocolError
@@ -63,6 +64,19 @@ _BUILT_IN = {
     "tuple": _Tuple(),
 }
 _known: dict[tuple[str, str], Shape] = {}
+_rules: dict[type, Callable[[Any], bool]] = {}
+
+
+def constrain(record: type, rule: Callable[[Any], bool]) -> None:
+    """From now on, refuse each decoded `record` that breaks the rule."""
+    _rules[record] = rule
+
+
+def _make(record: Any, fields: list[Any]) -> Any:
+    value = record._make(fields)
+    if record in _rules and not _rules[record](value):
+        raise ProtocolError(f"a {record.__name__} with impossible figures or names")
+    return value
 
 
 class _Names:
@@ -74,7 +88,7 @@ class _Names:
             return _BUILT_IN[name]
         record = getattr(sys.modules[self._module], name)
         fields = [shape_of(record.__annotations__[field], record.__module__) for field in record._fields]
-        return row(fields, record._make)
+        return row(fields, partial(_make, record))
 
 
 def shape_of(annotation: Any, module: str) -> Shape:

@@ -49,6 +49,11 @@ def stem(temp: bytes) -> bytes:
     return temp[:-8]
 
 
+def sealed(temp: bytes) -> bytes:
+    """The name that a partial file takes once it is complete."""
+    return stem(temp) + b"%08x" % (int(temp[-8:], 16) ^ 1)
+
+
 def job_of(temp: bytes) -> str:
     return temp[len(PREFIX) : len(PREFIX) + 8].decode()
 

@@ -10,6 +10,7 @@ from psync.options import Location, Options, Share
 from psync.state.memory import recall, remember
 
 _ACCEPT = "Mount it, or run once with --accept-mount-change"
+_MOST_INNER = 1000  # mount points inside the trees that are remembered
 
 
 def empty_source(path: bytes) -> PsyncError:
@@ -47,17 +48,16 @@ class Mounts:
         self._ends = [("source", sources[0].host, *pair) for pair in source.mounts[:100]]
         self._ends.append(("destination", dest.host, os.path.normpath(target.root), target.mount))
         self._key = repr([self._ends[0][1:3], self._ends[-1][1:3]])
-        self._inner_before = set() if options.accept_mount_change else set(_texts(recall("inner mounts", self._key)))
-        self._inner: set[str] = set()
+        self._inner_before = set(_texts(recall("inner mounts", self._key)))
+        self._inner = set() if options.accept_mount_change else set(self._inner_before)
 
     def check(self) -> None:
-        points = [point for *_, point in self._ends]
         for required in self._options.require_mount:
-            if os.path.normpath(required) not in points if required else self._dest_mount == b"/":
-                problem = f"no end is on a file system mounted at {os.fsdecode(required)}"
-                problem = problem if required else "the destination is on the root file system"
-                raise PsyncError(Exit.GUARD, f"--require-mount: {problem}; nothing was changed. Mount the disk")
+            if problem := self._unmounted_at(os.path.normpath(required)) if required else self._on_root():
+                raise PsyncError(Exit.GUARD, f"{problem}; nothing was changed. Mount the disk")
         for role, host, path, point in self._ends:
+            if not point:  # this engine cannot tell
+                continue
             key = repr((host, path))
             before = os.fsencode("".join(_texts(recall("mounts", key))) or "/")
             if before != point and holds(point.rstrip(b"/"), before) and not self._options.accept_mount_change:
@@ -68,22 +68,39 @@ class Mounts:
             if before != point and not self._options.dry_run:
                 remember("mounts", key, [os.fsdecode(point)])
 
+    def _on_root(self) -> str | None:
+        if not self._dest_mount:
+            return "--require-mount: this server cannot tell where its disks are mounted"
+        return "--require-mount: the destination is on the root file system" if self._dest_mount == b"/" else None
+
+    def _unmounted_at(self, required: bytes) -> str | None:
+        """Two hosts may use the same name, and one mounted disk must not vouch for the other."""
+        shown = os.fsdecode(required)
+        for role, _, path, point in self._ends:
+            if holds(required, path) and point and point != required and holds(point.rstrip(b"/"), required):
+                return f"--require-mount-at: nothing is mounted at {shown} for the {role}"
+        if all(point != required for *_, point in self._ends):
+            return f"--require-mount-at: no end is on a file system mounted at {shown}"
+        return None
+
     def check_inner(self, source: Folder, dest: Folder | None) -> None:
-        """The same for a mount point inside a tree, when it has become an empty directory."""
-        if not (self._inner_before or (source.flags | (dest.flags if dest else 0)) & MOUNT):
+        """The same for a mount point inside a tree that has become a plain directory."""
+        if not (self._inner or (source.flags | (dest.flags if dest else 0)) & MOUNT):
             return
         for role, folder, other in (("source", source, dest), ("destination", dest, source)):
             key = f"{role} {os.fsdecode(source.path)}"
             at_risk = other and any(other.counts) and (role == "destination" or self._options.delete)
             if folder and folder.flags & MOUNT:
-                self._inner.add(key)
-            elif folder and key in self._inner_before and not any(folder.counts) and at_risk:
-                problem = f"{os.fsdecode(source.path)} in the {role} was a mount point, and is now empty"
+                if len(self._inner) < _MOST_INNER:
+                    self._inner.add(key)
+            elif folder and key in self._inner and at_risk:
+                problem = f"{os.fsdecode(source.path)} in the {role} was a mount point, and is not now"
                 raise PsyncError(Exit.GUARD, f"{problem}. {_ACCEPT}")
 
     def remember_inner(self) -> None:
-        if not self._options.dry_run and (self._inner != self._inner_before or self._options.accept_mount_change):
-            remember("inner mounts", self._key, sorted(self._inner)[:1000])
+        """One that was missed tonight, at no risk, stays in mind for a run that would put files at risk."""
+        if not self._options.dry_run and self._inner != self._inner_before:
+            remember("inner mounts", self._key, sorted(self._inner))
 
 
 def _texts(value: object) -> list[str]:

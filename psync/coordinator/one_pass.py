@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from psync.agent.entries import LEAVE, Entry
+from psync.agent.messages import Batch
 from psync.coordinator.asked import Asked
 from psync.coordinator.compare import Comparer
 from psync.coordinator.context import Context
@@ -18,6 +20,7 @@ from psync.coordinator.planner import Planner
 from psync.coordinator.pool import Pool
 from psync.coordinator.renames import Leftovers
 from psync.coordinator.steering import Steering
+from psync.engines.ends import Dest
 from psync.engines.opening import Opened
 from psync.errors import Exit, PsyncError
 from psync.options import Location, Options
@@ -28,9 +31,24 @@ class Again(Exception):
     """The destination was put in order, and has to be walked afresh."""
 
 
+async def _flush_earlier_work(dest: Dest) -> None:
+    top = Batch.of([(b"", [Entry(b"_", 0, LEAVE, LEAVE, 0, 0)])])  # mode 0 only names the file system to flush
+    try:
+        await asyncio.gather(dest.finish_directories(top), dest.flush(True))
+    except OSError as error:
+        raise PsyncError(Exit.FILE_IO, f"cannot flush the destination to disk: {error.strerror}") from None
+
+
 async def run_pass(
-    sources: Sequence[Location], dest: Location, options: Options, opened: Opened, ledger: Ledger, manifest: Manifest
+    sources: Sequence[Location],
+    dest: Location,
+    options: Options,
+    opened: Opened,
+    ledger: Ledger,
+    manifest: Manifest,
+    unflushed: bool,
 ) -> None:
+    """`unflushed`: an earlier pass or run broke off, so what looks finished may not be on disk yet."""
     started, lane, summary = time.monotonic(), opened.lane, ledger.summary
     ledger.begin_pass()
     summary.engine, ledger.dest_root = opened.engine, opened.dest.root
@@ -42,6 +60,9 @@ async def run_pass(
     mounts.check()
     for walk in (lane.source.source_walk, lane.dest.dest_walk):
         walk.start(opened.coding.hash, b"")
+    removes = options.remove_source_files and not options.dry_run  # even sources whose copy is already there
+    if (unflushed or removes) and options.fsync and opened.dest.exists:
+        await _flush_earlier_work(lane.dest)
     owners = Owners(options, opened.dest, lane.dest)
     await owners.apply_chown()
     comparer = Comparer(options, owners, opened.dest.privileged, lane.source.abilities.time_unit)

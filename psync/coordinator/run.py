@@ -12,6 +12,7 @@ from psync.agent.frames import ProtocolError
 from psync.coordinator.ledger import Ledger
 from psync.coordinator.listing import list_source, report_sources
 from psync.coordinator.one_pass import Again, run_pass
+from psync.coordinator.patience import Patience
 from psync.engines.choose import Chooser
 from psync.engines.opening import Opener
 from psync.errors import Exit, LinkLost, PsyncError
@@ -22,8 +23,6 @@ from psync.state.lock import run_lock
 from psync.state.manifest import Manifest
 
 _MOST_REPAIRS = 64  # passes
-_MOST_FRUITLESS = 3  # passes in a row that log in, but then break before they change anything
-_LONGEST_PAUSE = 30.0  # seconds between attempts to reconnect
 
 
 def job_key(sources: Sequence[Location], dest: Location) -> str:
@@ -76,13 +75,12 @@ async def _sync(sources: Sequence[Location], dest: Location, options: Options, l
     if options.nice:
         system.be_nice()
     with ExitStack() as stack:
-        if not options.dry_run:
-            stack.enter_context(run_lock(key))
+        unflushed = not options.dry_run and stack.enter_context(run_lock(key)).after_unfinished
         manifest, opener = Manifest(key), Opener(sources, options, key[:8], Chooser(options, ledger.tell_once))
         stack.callback(opener.close)
         finished = False
         try:
-            await _keep_trying(sources, dest, options, opener, ledger, manifest)
+            await _keep_trying(sources, dest, options, opener, ledger, manifest, unflushed)
             finished = not options.dry_run
         finally:
             manifest.close(finished)
@@ -90,49 +88,53 @@ async def _sync(sources: Sequence[Location], dest: Location, options: Options, l
 
 
 async def _keep_trying(
-    sources: Sequence[Location], dest: Location, options: Options, opener: Opener, ledger: Ledger, manifest: Manifest
+    sources: Sequence[Location],
+    dest: Location,
+    options: Options,
+    opener: Opener,
+    ledger: Ledger,
+    manifest: Manifest,
+    unflushed: bool,
 ) -> None:
     """After a lost link the trees are compared afresh, so a new pass needs to trust nothing of the last."""
-    summary, repairs, fruitless, pause = ledger.summary, 0, 0, 0.0
-    deadline: float | None = None  # for a sign of life
-    lost: LinkLost | None = None
+    patience, repairs = Patience(options.timeout), 0
+
+    def progress() -> tuple[int, ...]:
+        return ledger.files_done, ledger.summary.created.total, ledger.summary.deleted.total, manifest.added
+
     while True:
-        opened, before = None, (ledger.bytes_done, ledger.files_done, summary.deleted.total)
+        opened, before = None, progress()
         try:
             with ExitStack() as stack:
-                async with asyncio.timeout(deadline and deadline - time.monotonic()):
+                async with asyncio.timeout(patience.deadline and patience.deadline - time.monotonic()):
                     opened = await opener.open(dest, stack)
+                patience.connected()
                 if options.direct and not options.dry_run:
                     from psync.engines.direct import go_direct
 
                     opened = await go_direct(opened, options, ledger.tell_once, stack)
-                await run_pass(sources, dest, options, opened, ledger, manifest)
+                await run_pass(sources, dest, options, opened, ledger, manifest, unflushed)
             return
         except Again:
-            repairs, deadline = repairs + 1, None
+            repairs += 1
             if repairs > _MOST_REPAIRS:
                 raise PsyncError(
                     Exit.PARTIAL, "the destination has too many unreadable directories; make them readable"
                 ) from None
             continue
         except TimeoutError:
-            if lost is None:
+            if patience.lost is None:
                 raise
         except LinkLost as error:
-            if opened is None and lost is None:  # it never worked, so waiting is unlikely to help
+            if opened:
+                unflushed = not options.dry_run
+                patience.pass_broke(error, progress() != before, time.monotonic())
+                ledger.tell(Message("info", f"{error}; reconnecting"))
+            elif patience.lost is None and not repairs:  # it never worked, so waiting is unlikely to help
                 raise
-            lost = error
-        if opened:
-            progressed = before != (ledger.bytes_done, ledger.files_done, summary.deleted.total)
-            fruitless, pause = (0, 0.0) if progressed else (fruitless + 1, pause)
-            if fruitless >= _MOST_FRUITLESS:
-                raise lost
-            # A silent link has already had half of the timeout.
-            deadline = options.timeout and time.monotonic() + options.timeout / (2 if lost.code == Exit.TIMEOUT else 1)
-            ledger.tell(Message("info", f"{lost}; reconnecting"))
-        if deadline and time.monotonic() + pause >= deadline:
-            await asyncio.sleep(deadline - time.monotonic())
-            message = f"no sign of life for {options.timeout:g} s ({lost}); the same command carries on from here"
-            raise PsyncError(Exit.TIMEOUT, message)
-        await asyncio.sleep(pause)
-        pause = min(max(2 * pause, 0.5), _LONGEST_PAUSE, options.timeout / 8 if options.timeout else _LONGEST_PAUSE)
+            elif patience.lost is None:
+                patience.pass_broke(error, False, time.monotonic())
+            patience.lost = error
+        await asyncio.sleep(patience.pause(time.monotonic()))
+        if patience.deadline and time.monotonic() >= patience.deadline - 0.01:  # timers may fire a little early
+            raise patience.run_out()

@@ -4,7 +4,11 @@ import contextlib
 import os
 import sqlite3
 import stat
+import time
+from collections.abc import Iterator
 from pathlib import Path
+
+_KEPT = 30 * 86400  # seconds that the files of a command that is never run again stay
 
 
 def state_folder() -> Path | None:
@@ -23,6 +27,13 @@ def state_folder() -> Path | None:
         if stat.S_ISDIR(info.st_mode) and info.st_uid == os.geteuid() and not info.st_mode & 0o077:
             return spare
     return None
+
+
+def stale_files(folder: Path, pattern: str) -> Iterator[Path]:
+    for path in folder.glob(pattern):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _KEPT:
+                yield path
 
 
 def open_database(path: Path | None, version: int, schema: str) -> sqlite3.Connection:

@@ -4,7 +4,7 @@ import contextlib
 import sqlite3
 import time
 
-from psync.state.folder import open_database, remove_database, state_folder
+from psync.state.folder import open_database, remove_database, stale_files, state_folder
 
 VERSION = 1
 _SCHEMA = """
@@ -12,11 +12,11 @@ CREATE TABLE IF NOT EXISTS spans (path BLOB, version TEXT, start INTEGER, length
 CREATE INDEX IF NOT EXISTS spans_by_path ON spans (path)
 """
 _COMMIT_EVERY = 0.5  # seconds
-_KEPT = 30 * 86400  # seconds that the manifest of a command that is never run again stays
 
 
 class Manifest:
     def __init__(self, key: str) -> None:
+        self.added = 0  # spans, in this run
         folder = state_folder()
         self._path = folder and folder / f"{key}.manifest"
         self._database: sqlite3.Connection | None = None
@@ -36,6 +36,7 @@ class Manifest:
         return []
 
     def add(self, path: bytes, version: str, spans: list[tuple[int, int]]) -> None:
+        self.added += len(spans)
         self._unsaved.setdefault(path, []).extend((version, *span) for span in spans)
         if time.monotonic() - self._saved_at > _COMMIT_EVERY:
             self.save()
@@ -60,7 +61,5 @@ class Manifest:
             self._database.close()
         if finished and self._path:
             remove_database(self._path)
-            for other in self._path.parent.glob("*.manifest"):
-                with contextlib.suppress(OSError):
-                    if time.time() - other.stat().st_mtime > _KEPT:
-                        remove_database(other)
+            for other in stale_files(self._path.parent, "*.manifest"):
+                remove_database(other)

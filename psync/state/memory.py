@@ -4,18 +4,28 @@ import contextlib
 import json
 import sqlite3
 import time
+from collections.abc import Iterator
 from typing import Any
 
-from psync.state.folder import open_database, state_folder
+from psync.state.folder import open_database, remove_database, state_folder
 
 VERSION = 1
 _SCHEMA = "CREATE TABLE IF NOT EXISTS facts (topic TEXT, key TEXT, value TEXT, written REAL, PRIMARY KEY (topic, key))"
 _MOST = 5000  # in each topic
 
 
-def _open() -> contextlib.closing[sqlite3.Connection]:
+@contextlib.contextmanager
+def _open() -> Iterator[sqlite3.Connection]:
+    """Damage that only a query meets must heal too, or the mount guard would stay blind for good."""
     folder = state_folder()
-    return contextlib.closing(open_database(folder and folder / "memory.sqlite", VERSION, _SCHEMA))
+    path = folder and folder / "memory.sqlite"
+    try:
+        with contextlib.closing(open_database(path, VERSION, _SCHEMA)) as database:
+            yield database
+    except sqlite3.DatabaseError as error:
+        if path and getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            remove_database(path)
+        raise
 
 
 def recall(topic: str, key: str) -> Any:
@@ -27,7 +37,7 @@ def recall(topic: str, key: str) -> Any:
 
 
 def remember(topic: str, key: str, value: object) -> None:
-    with contextlib.suppress(sqlite3.Error), _open() as database, database:
+    with contextlib.suppress(sqlite3.Error, UnicodeError), _open() as database, database:
         database.execute("REPLACE INTO facts VALUES (?, ?, ?, ?)", (topic, key, json.dumps(value), time.time()))
         oldest = "SELECT rowid FROM facts WHERE topic = ? ORDER BY written DESC LIMIT -1 OFFSET ?"
         database.execute(f"DELETE FROM facts WHERE rowid IN ({oldest})", (topic, _MOST))

@@ -6,10 +6,14 @@ from typing import Any
 from psync.agent import frames, messages
 from psync.agent.frames import Bytes, Decoder, Frame, ProtocolError
 from psync.agent.shapes import shape_of
+from psync.engines.native import replies
 from psync.errors import Exit, LinkLost, PsyncError
 from psync.link.streams import Stream
 
 _GREETING = 1 << 20  # the most that a login shell may print first
+_LONGEST_TEXT = 8192  # characters of a failure that are shown
+
+replies.install()
 
 
 class NoAgent(PsyncError):
@@ -46,6 +50,11 @@ class Channel:
         self._ticket = 0
         self._silent = 0.0
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def greeted(self) -> bool:
+        """Whether an agent has shown itself."""
+        return self._greeting is None
 
     def take_early(self) -> bytes:
         early, self._early = b"".join(self._early), []
@@ -106,24 +115,35 @@ class Channel:
         try:
             for frame in self._decoder.feed(data):
                 self._take(frame)
+                if self.failure.done():
+                    return
         except ProtocolError as error:
             self.fail(LinkLost(Exit.PROTOCOL, f"{self._label} sent {error}"))
 
     def _take(self, frame: Frame) -> None:
-        reply = self._pending.pop(frame.ticket, None)
         if frame.kind == frames.FAILURE:
-            kind, code, text = shape_of("tuple[str, int, str]", __name__).build(frame.value)
-            if kind == "protocol":
-                self.fail(LinkLost(Exit.PROTOCOL, f"{self._label} received {text}"))
-            elif kind != "os":
-                known = code in (Exit.SELECTION, Exit.UNSUPPORTED, Exit.FILE_IO)
-                where = f"{self._label}: " if self._remote else ""
-                self.fail(PsyncError(Exit(code) if known else Exit.PROTOCOL, where + text))
-            for waiting in (reply, self._pending.pop(frame.ticket + 1, None)):
+            self._take_failure(frame.ticket, *shape_of("tuple[str, int, str]", __name__).build(frame.value))
+        elif frame.kind == frames.REPLY and frame.ticket in self._pending:
+            reply = self._pending.pop(frame.ticket)
+            if not reply.done():
+                reply.set_result(frame)
+        elif frame.kind != frames.BEAT or frame.value is not None or frame.body:
+            raise ProtocolError("a frame that answers no request")
+
+    def _take_failure(self, ticket: int, kind: str, code: int, text: str) -> None:
+        text = text[:_LONGEST_TEXT]
+        if kind == "protocol":
+            self.fail(LinkLost(Exit.PROTOCOL, f"{self._label} received {text}"))
+        elif kind != "os":
+            known = code in (Exit.SELECTION, Exit.UNSUPPORTED, Exit.FILE_IO)
+            where = f"{self._label}: " if self._remote else ""
+            self.fail(PsyncError(Exit(code) if known else Exit.PROTOCOL, where + text))
+        elif ticket not in self._pending or abs(code) >= 1 << 31:
+            raise ProtocolError("a failure that answers no request")
+        else:
+            for waiting in (self._pending.pop(ticket), self._pending.pop(ticket + 1, None)):
                 if waiting and not waiting.done():
                     waiting.set_exception(OSError(code, text))
-        elif reply and not reply.done():
-            reply.set_result(frame)
 
     def stream_closed(self, status: int | None, stderr: bytes) -> None:
         said = stderr or self._greeting or b""

@@ -22,6 +22,7 @@ from psync.agent.messages import (
     Setup,
     Stamp,
 )
+from psync.agent.sources import parse_source
 from psync.engines.ends import Abilities, Moved, Named, Sent, SourceError, Spans
 from psync.engines.native.channel import Channel, checked
 from psync.errors import Exit, LinkLost
@@ -33,6 +34,11 @@ _AHEAD = 8  # requests for directories in flight, so that a walk never waits for
 
 async def _value(reply: Awaitable[Frame], annotation: str) -> Any:
     return checked(annotation, (await reply).value)
+
+
+def _may_be_lone(setup: Setup) -> bool:
+    paths = setup.sources or []
+    return len(paths) == 1 and setup.picks is None and not parse_source(paths[0], setup.reading.relative)[2]
 
 
 class _Reply:
@@ -103,6 +109,7 @@ class AgentEnd:
 
     def __init__(self, channel: Channel, setup: Setup) -> None:
         self.channel = channel
+        self._setup = setup
         self._hello = channel.request(setup)
         self.source_walk = AgentWalk(channel, "source_walker")
         self.dest_walk = AgentWalk(channel, "dest_walker")
@@ -132,6 +139,11 @@ class AgentEnd:
 
     async def hello(self) -> Hello:
         hello: Hello = await _value(asyncio.shield(self._hello), "Hello")
+        lone = hello.source.lone if hello.source else self._setup.lone
+        if hello.dest and hello.dest.name and not lone:  # the source would be asked for a file of that name
+            raise ProtocolError("a name for a copy that takes none")
+        if hello.source and lone and not _may_be_lone(self._setup):
+            raise ProtocolError("a single file in place of a directory's contents")
         return hello
 
     async def lost(self) -> Exception:
@@ -164,7 +176,11 @@ class AgentEnd:
         return await self.ask("reader", "remove_sources", "list[Fault]", batch)
 
     async def look_up(self, users: list[str], groups: list[str]) -> tuple[Named, Named]:
-        return await self.ask("keeper", "look_up", "tuple[list[tuple[int, str]], list[tuple[int, str]]]", users, groups)
+        shape = "tuple[list[tuple[int, str]], list[tuple[int, str]]]"
+        found: tuple[Named, Named] = await self.ask("keeper", "look_up", shape, users, groups)
+        if not all(0 <= number < 1 << 32 for named in found for number, _ in named):
+            raise ProtocolError("an impossible owner or group")
+        return found
 
     def make_directories(self, batch: Batch) -> Awaitable[list[Fault]]:
         return self.ask("keeper", "make_directories", "list[Fault]", batch)

@@ -1,0 +1,37 @@
+"""What a reply must satisfy besides its types, so that a server's figures cannot overflow a system call here."""
+
+from psync.agent.messages import Adopted, DestInfo, Fault, Folder, Machine, Notes, Root, SourceInfo, Stamp
+from psync.agent.shapes import constrain
+
+_SIZES = range(1 << 62)
+_TIMES = range(-(10**9) << 63, 10**9 << 63)
+_IDS = range(-1, 1 << 32)
+
+
+def _is_path(*paths: bytes) -> bool:
+    return not any(b"\0" in path for path in paths)
+
+
+def _is_name(name: bytes | None) -> bool:
+    return name is None or (name not in (b"", b".", b"..") and b"/" not in name and _is_path(name))
+
+
+def _notes(notes: Notes) -> bool:
+    return all(size in _SIZES and mtime in _TIMES for _, size, mtime in notes.amended + notes.outgrown)
+
+
+def _folder(folder: Folder) -> bool:
+    ids = folder.uids.ids + folder.gids.ids
+    return folder.size < 1 << 80 and sum(folder.counts) < 1 << 40 and all(map(_IDS.__contains__, ids))
+
+
+def install() -> None:
+    constrain(Stamp, lambda stamp: stamp.size in _SIZES and stamp.mtime in _TIMES)
+    constrain(Notes, _notes)
+    constrain(Fault, lambda fault: abs(fault.code) < 1 << 31)
+    constrain(Folder, _folder)
+    constrain(Adopted, lambda adopted: adopted.old.size in _SIZES and adopted.old.mtime in _TIMES)
+    constrain(Machine, lambda machine: 0 < machine.cores < 1 << 20 and machine.memory in _SIZES)
+    constrain(Root, lambda root: bool(root.base) and _is_path(root.base))
+    constrain(SourceInfo, lambda info: _is_name(info.lone) and all(_is_path(*pair) for pair in info.mounts))
+    constrain(DestInfo, lambda info: bool(info.root) and _is_path(info.root, info.mount) and _is_name(info.name))
