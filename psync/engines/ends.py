@@ -30,6 +30,8 @@ class Unavailable(PsyncError):
 class Abilities:
     spans: bool = True  # large files travel in spans; else every file travels in a batch
     time_unit: int = 1  # nanoseconds
+    fenced: bool = True  # a span that comes late cannot touch a committed file, so two lanes may race with one
+    computes: bool = True  # hashes and deltas are worked out beside the files; else hashing means reading over the link
 
 
 class End(Protocol):
@@ -115,7 +117,7 @@ class Dest(End, Protocol):
         """Make the partial file, taking over the one among the `earlier` temporary names that is this file's."""
 
     async def write_spans(self, file: Large, spans: Spans, coding: Coding, body: Bytes) -> None:
-        """May be called twice, even after `commit`, which it then leaves alone."""
+        """If `fenced`, may be called twice, even after `commit`, which it then leaves alone."""
 
     async def dest_hashes(self, file: Large, spans: Spans, hash_name: str) -> bytes:
         """Of the partial file."""
