@@ -12,6 +12,7 @@ from psync.engines.opening import Opened
 from psync.errors import LinkLost, PsyncError
 from psync.link.streams import ChannelRefused
 from psync.options import Options
+from psync.tune.facts import Shape, count
 
 _LOGINS_AT_ONCE = 8  # sshd starts to drop them at ten, by default
 _MOST_REFUSALS = 3
@@ -45,6 +46,7 @@ class Fleet:
         self.crews: list[Crew] = [self.own]
         self.berths = [Berth(0, self.own, ready=True)]
         self.berths[0].lanes.append(Slot(0, self.berths[0], ready=True))
+        self.wanted = Shape()
         self.logins = 0
         self.congestion: str | None = None
         # What the server turned out to allow, and its words for it.
@@ -54,11 +56,12 @@ class Fleet:
         hosts = opened.route.hosts
         if not hosts or not all(host.can_log_in_again and not host.shares_connection for host in hosts):
             self.most_connections = 1
+        # A password may not do twice, and eight refusals at once would get this address banned.
+        self._wary = False
         self._route = opened.route
         self._timeout = options.timeout
         self._cap = options.max_connections
         self._on_ready = on_ready
-        self._wanted = (1, 1, 0)
         self._numbers = itertools.count(1)
         self._logins_at_once = _LOGINS_AT_ONCE
         self._refusals = self._losses = 0
@@ -74,17 +77,25 @@ class Fleet:
     def is_settled(self) -> bool:
         return all(berth.ready and all(slot.ready for slot in berth.lanes) for berth in self.berths)
 
-    def resize(self, connections: int, lanes: int, workers: int = 0) -> None:
-        """New connections are shared out between this process and up to `workers` others."""
-        self._wanted = connections, lanes, workers
-        self._reconcile()
+    @property
+    def shape(self) -> Shape:
+        """What takes work."""
+        berths = {slot.berth for slot in self.slots}
+        return Shape(len(berths), len(self.slots), len({berth.crew for berth in berths} - {self.own}))
+
+    def resize(self, shape: Shape) -> None:
+        """New connections are shared out between this process and the workers."""
+        if shape != self.wanted:
+            self.wanted = shape
+            self._reconcile()
 
     def _reconcile(self) -> None:
-        connections, lanes, workers = self._wanted
+        connections, lanes, workers = self.wanted.connections, self.wanted.lanes, self.wanted.workers
         if self.most_channels:
             connections = max(connections, -(-lanes // self.most_channels))
         connections = max(min(connections, lanes, self.most_connections or lanes, self._cap or lanes), 1)
-        while len(self.berths) < connections and sum(not b.ready for b in self.berths) < self._logins_at_once:
+        at_once = 1 if self._wary else self._logins_at_once
+        while len(self.berths) < connections and sum(not berth.ready for berth in self.berths) < at_once:
             self.berths.append(Berth(next(self._numbers), self._least_busy_crew(workers)))
             self._start(self._connect(self.berths[-1]))
         for place, berth in enumerate(list(self.berths)):
@@ -125,7 +136,7 @@ class Fleet:
             elif not all(other.ready for other in self.berths):
                 return
         else:
-            berth.ready = True
+            berth.ready, self._wary = True, False
             self.logins += len(self._route.hosts)
         self._reconcile()
 
@@ -138,7 +149,8 @@ class Fleet:
             self._remove(slot)
             if allowed:
                 self.most_channels = min(allowed, self.most_channels or allowed)
-                self.refusal = f"the server allows {self.most_channels} channels on a connection (MaxSessions)"
+                allows = count(self.most_channels, "channel")
+                self.refusal = f"the server allows {allows} on a connection (MaxSessions)"
                 self._reconcile()
             else:
                 self.lose(slot)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,11 +12,10 @@ from psync.coordinator.tasks import Task
 from psync.engines.opening import Opened
 from psync.errors import Exit, LinkLost, PsyncError
 from psync.options import Options
+from psync.tune.facts import KIB, MIB
+from psync.tune.load import LEAST_PIECE, Load
 
 T = TypeVar("T")
-KIB, MIB = 1 << 10, 1 << 20
-_FIRST_LOAD = 3 * MIB  # a little more than sshd's channel window
-_MOST_LOAD = 24 * MIB
 _MOST_DAMAGE = 3  # times that one task may arrive damaged
 
 
@@ -25,18 +24,9 @@ class _Job:
     task: Task[Any]
     result: asyncio.Future[Any]
     started: float = 0.0
+    crossed: bool = False
     runs: list[Slot] = field(default_factory=list)
     damaged: int = 0
-
-
-@dataclass
-class _Load:
-    """What is on its way through a lane, and how fast that has been."""
-
-    weight: int = 0
-    rate: float = 0.0  # weight a second; 0 until measured
-    since: float = 0.0
-    delivered: int = 0
 
 
 class Pool:
@@ -44,23 +34,32 @@ class Pool:
         self.fleet = Fleet(opened, options, self._dispatch)
         self.coding: Coding = opened.coding
         self.rtt = 0.0
+        self.remaining = 0  # about how much weight has yet to cross
+        self.comparing = True
         self.delivered = 0  # weight that has crossed
         self.content = self.wire = 0  # bytes of content that have crossed, and what they took on the wire
         self._is_local = not opened.route.hosts
         self._waiting: deque[_Job] = deque()
         self._running: dict[asyncio.Task[None], _Job] = {}
-        self._loads: dict[Slot, _Load] = {}
+        self._loads: dict[Slot, Load] = {}
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
-        self._limit = options.bwlimit
+        ends = opened.lane.source, opened.lane.dest
+        self.by_process = any(getattr(end.abilities, "by_process", False) for end in ends)
+        self._limit = None if self.by_process else options.bwlimit  # a process paces itself
         self._budget, self._budget_at = 0.0, time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def piece(self) -> int:
-        """How much to put in one task: about a tenth of a second of one lane."""
+        """How much to put in one task: about a tenth of a second of one lane, and less towards the end."""
+        if self.by_process:  # each task starts a process, so it has to last for seconds
+            return min(max(self.remaining // (2 * self.fleet.wanted.lanes), 4 * MIB), 64 * MIB)
         rates = [load.rate for slot in self.fleet.slots if (load := self._loads.get(slot)) and load.rate]
-        piece = min(max(int(sum(rates) / len(rates) / 10), 128 * KIB), 4 * MIB) if rates else MIB // 2
+        piece = min(int(sum(rates) / len(rates) / 10), 4 * MIB) if rates else 2 * LEAST_PIECE
+        if not self.comparing:
+            piece = min(piece, self.remaining // (4 * self.fleet.wanted.lanes))
+        piece = max(piece, LEAST_PIECE)
         return min(piece >> 16 << 16, max(self._limit // 8, 4 * KIB) if self._limit else piece)
 
     @property
@@ -70,12 +69,18 @@ class Pool:
 
     @property
     def capacity(self) -> int:
-        return sum(self._most(self._load(slot)) for slot in self.fleet.slots)
+        return sum(self._load(slot).most for slot in self.fleet.slots)
 
     @property
     def is_saturated(self) -> bool:
         """Whether work is waiting for a lane."""
         return bool(self._waiting) or self._turn.locked()
+
+    @property
+    def is_flushing(self) -> bool:
+        """Whether all that is under way has crossed, and waits for the destination's disk."""
+        jobs = [job for job in self._running.values() if not job.result.done()]
+        return bool(jobs) and all(job.crossed for job in jobs)
 
     async def room(self) -> None:
         """Wait, in turn, until a task would start at once."""
@@ -92,21 +97,17 @@ class Pool:
         self._dispatch()
         return job.result
 
-    def _load(self, slot: Slot) -> _Load:
-        return self._loads.get(slot) or self._loads.setdefault(slot, _Load())
+    def _load(self, slot: Slot) -> Load:
+        return self._loads.get(slot) or self._loads.setdefault(slot, Load())
 
-    def _most(self, load: _Load) -> int:
-        """Enough to last for two round trips, so that it can double in each while the lane has more to give."""
-        if not load.rate:
-            return _FIRST_LOAD
-        floor = _FIRST_LOAD if load.rate > MIB else MIB // 2
-        return min(max(int(load.rate * (2 * self.rtt + 0.2)), floor), _MOST_LOAD)
-
-    def _freest(self, besides: list[Slot] | None = None) -> Slot | None:
-        best, least = None, 1.0
-        for slot in self.fleet.slots:
+    def _freest(self) -> Slot | None:
+        best, least, slots = None, 1.0, self.fleet.slots
+        for slot in slots:
             load = self._load(slot)
-            if (share := load.weight / self._most(load)) < least and not (besides and slot in besides):
+            most = 1 if self.by_process else load.most
+            if self.comparing and not slot.number and len(slots) > 3:
+                most = min(most, LEAST_PIECE)  # the comparison's requests wait behind whatever this lane holds
+            if (share := load.weight / most) < least:
                 best, least = slot, share
         return best
 
@@ -140,17 +141,15 @@ class Pool:
     def _launch(self, job: _Job, slot: Slot) -> None:
         load, price = self._load(slot), self._price(job.task)
         job.started = time.monotonic()
-        if not load.weight:
-            load.since, load.delivered = job.started, 0
         job.runs.append(slot)
-        load.weight += job.task.weight
+        load.take(job.started, job.task.weight)
         slot.tasks += 1
         self._budget -= price
         running = asyncio.ensure_future(self._run(job, slot, load, price))
         self._running[running] = job
         running.add_done_callback(self._running.pop)
 
-    async def _run(self, job: _Job, slot: Slot, load: _Load, price: float) -> None:
+    async def _run(self, job: _Job, slot: Slot, load: Load, price: float) -> None:
         task, crossed = job.task, False
 
         def moved(wire: int) -> None:
@@ -159,7 +158,12 @@ class Pool:
                 crossed, wire = True, task.size if wire < 0 else wire
                 self._budget += price - wire
                 self.content, self.wire = self.content + task.size, self.wire + wire
-                self._deliver(load, task)
+                load.deliver(time.monotonic(), task.weight, self.rtt)
+                if not job.crossed:
+                    self.delivered += task.weight
+                    self.remaining = max(self.remaining - task.weight, 0)
+                job.crossed = True
+                self._dispatch()
 
         try:
             result = await slot.berth.crew.run(slot.number, task.function, task.arguments, moved)
@@ -172,17 +176,6 @@ class Pool:
             slot.tasks -= 1
         moved(0)
         self.fleet.rest(slot)
-        self._dispatch()
-
-    def _deliver(self, load: _Load, task: Task[Any]) -> None:
-        load.weight -= task.weight
-        load.delivered += task.weight
-        self.delivered += task.weight
-        elapsed = time.monotonic() - load.since
-        if elapsed > max(self.rtt, 0.05) and load.delivered > 64 * KIB:
-            rate = load.delivered / elapsed
-            load.rate = max(rate, (load.rate + rate) / 2)
-            load.since, load.delivered = load.since + elapsed, 0
         self._dispatch()
 
     def _fail(self, job: _Job, slot: Slot, error: Exception) -> None:
@@ -199,21 +192,27 @@ class Pool:
         elif len(job.runs) == 1:
             if job.task.on_retry:
                 job.task.on_retry()
+            job.crossed = False
             self._waiting.appendleft(job)
 
     def help_stragglers(self) -> None:
-        """With nothing left to hand out, idle lanes repeat what a slow one has held for too long."""
+        """With nothing left to hand out, lanes that are running dry repeat what a slow one would deliver later."""
         if self.is_saturated or self._is_local or self._limit:
             return
-        now = time.monotonic()
-        for job in list(self._running.values()):
-            idle = [slot for slot in self.fleet.slots if not self._load(slot).weight and self._load(slot).rate]
-            if not idle:
-                return
-            helper = max(idle, key=lambda slot: self._load(slot).rate)
-            patience = 3 * self.rtt + 0.1 + 2 * job.task.weight / self._load(helper).rate
-            if job.task.repeatable and len(job.runs) == 1 and not job.result.done() and now - job.started > patience:
-                self._launch(job, helper)
+        now, ahead, late = time.monotonic(), Counter[Slot](), []
+        for job in self._running.values():
+            if len(job.runs) == 1 and not job.crossed:
+                load = self._load(job.runs[0])
+                ahead[job.runs[0]] += job.task.weight
+                due = load.due(now, ahead[job.runs[0]], self.rtt)
+                if job.task.repeatable and not job.result.done() and now - job.started > self.rtt + 0.05:
+                    late.append((due, job))
+        helpers = [slot for slot in self.fleet.slots if self._load(slot).has_slack(now, self.rtt)]
+        for due, job in sorted(late, key=lambda pair: -pair[0]):
+            waits = {slot: self._load(slot).seconds_for(job.task.weight, self.rtt) for slot in helpers}
+            waits.pop(job.runs[0], None)
+            if waits and due > 1.5 * min(waits.values()) + 0.05:
+                self._launch(job, min(waits, key=waits.__getitem__))
 
     def close(self) -> None:
         if self._timer:

@@ -1,55 +1,131 @@
-"""Sets the number of connections and lanes while a run goes on."""
+"""Runs the tuner beside a pass: gives it facts and samples, and does what it decides."""
 
 import asyncio
-import contextlib
 import time
+from dataclasses import replace
 
+from psync.agent import system
 from psync.coordinator.ledger import Ledger
 from psync.coordinator.plan import Plan
-from psync.coordinator.pool import MIB, Pool
+from psync.coordinator.pool import Pool
+from psync.coordinator.sampling import Sampler
 from psync.coordinator.tasks import PER_ENTRY
 from psync.engines.opening import Opened
+from psync.events import Message
 from psync.options import Options
+from psync.state.memory import recall, remember
+from psync.tune.controller import Controller, Memo
+from psync.tune.evidence import Sample
+from psync.tune.facts import CHANNEL_WINDOW, SMALL_JOB, Facts, size_text
+
+_TICK = 0.1
+_TAIL_TICK = 0.03  # once all work is handed out, and only stragglers are left to find
+_GUESSED_RTT = 0.05  # where neither the kernel nor an agent can tell
 
 
 class Steering:
     def __init__(self, opened: Opened, options: Options, pool: Pool, plan: Plan, ledger: Ledger) -> None:
         self._opened, self._options, self._pool, self._plan, self._ledger = opened, options, pool, plan, ledger
-        self._nudged = asyncio.Event()
+        sites = [side.site for side in opened.route.sides]
+        self._pushes = sites[-1].host is not None
+        self._key = " ".join([opened.engine, *(site.host.key if site.host else "." for site in sites)])
+        self._facts: Facts | None = None
+        self._controller: Controller | None = None
+        self._total = 0
+        self._done_before = ledger.bytes_done + PER_ENTRY * ledger.files_done  # by earlier passes
 
     def nudge(self) -> None:
-        self._nudged.set()
+        """Take note of the work in sight. Every round trip by which the logins start sooner is one gained."""
+        pool, ledger = self._pool, self._ledger
+        listed = ledger.bytes_total + PER_ENTRY * ledger.files_total - self._done_before
+        self._total = max(self._total, self._plan.expected, listed)
+        pool.comparing = not self._plan.complete.is_set()
+        done = ledger.bytes_done + PER_ENTRY * ledger.files_done - self._done_before
+        pool.remaining = max((self._total if pool.comparing else listed) - max(done, pool.delivered), 0)
+        if self._facts and not self._options.dry_run:
+            # The state folder is opened only for a job that can use what it holds.
+            if not self._controller and (self._total >= SMALL_JOB or self._facts.fixed_lanes or pool.is_saturated):
+                self._controller = self._new_controller(self._facts)
+            if self._controller:
+                self._controller.expect(self._total)
+                pool.fleet.resize(self._controller.shape)
+
+    def _new_controller(self, facts: Facts) -> Controller:
+        is_remote = facts.rtt is not None
+        memo = Memo.parse(recall("tuning", self._key)) if is_remote and not facts.fixed_lanes else None
+        compressor = self._opened.coding.compressor if is_remote and self._opened.engine == "native" else ""
+        return Controller(facts, compressor, memo, self._say)
+
+    def _say(self, text: str) -> None:
+        self._ledger.tell(Message("tuning", text))
 
     def explain(self) -> str | None:
-        return self._pool.fleet.refusal
+        """What limited the pass. Called once, at its end."""
+        controller, refusal = self._controller, self._pool.fleet.refusal
+        if controller:
+            controller.finish()
+            if self._opened.route.hosts and (memo := controller.memo):
+                remember("tuning", self._key, memo.stored())
+        text = controller.verdict.explain(refusal) if controller else None
+        return text or f"start-up and comparison: {size_text(self._pool.content)} to send is too little to fill a link"
 
     async def run(self) -> None:
-        pool, ledger, hosts = self._pool, self._ledger, self._opened.route.hosts
-        tcp = pool.fleet.own.gauge_now().tcp
-        if tcp:
-            pool.rtt = tcp[0].min_rtt
-        elif hosts:
-            started = time.monotonic()
-            await asyncio.gather(
-                self._opened.lane.source.source_walk.hashed(), self._opened.lane.dest.dest_walk.hashed()
-            )
-            pool.rtt = time.monotonic() - started
-        await pool.fleet.set_congestion("bbr")
-        cores = min(machine.cores for machine in self._opened.machines)
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.1):
-                    await self._nudged.wait()
-            self._nudged.clear()
-            await pool.fleet.gauges()
-            pool.help_stragglers()
-            backlog = max(self._plan.expected, ledger.bytes_total + PER_ENTRY * ledger.files_total)
-            if self._options.dry_run or backlog < 8 * MIB:
-                continue
-            connections = cores if pool.rtt < 0.01 else 8
-            lanes = self._options.workers or (
-                cores + 1
-                if not hosts
-                else connections * (1 + (pool.rtt > 0.01 and bool(self._opened.route.sides[-1].site.host)))
-            )
-            pool.fleet.resize(connections, lanes, cores - 1 if pool.rtt < 0.01 else 0)
+        pool = self._pool
+        self._facts = await self._find_facts()
+        sampler = Sampler(pool, self._pushes, not self._opened.route.hosts)
+        watching = asyncio.ensure_future(sampler.watch_agents())
+        try:
+            while True:
+                self.nudge()
+                self._follow(await sampler.sample())
+                for _ in range(1 if pool.is_saturated else round(_TICK / _TAIL_TICK)):
+                    await asyncio.sleep(_TICK if pool.is_saturated else _TAIL_TICK)
+                    pool.help_stragglers()
+        finally:
+            watching.cancel()
+
+    def _follow(self, sample: Sample) -> None:
+        pool, agreed = self._pool, self._opened.coding
+        if pool.fleet.refusal:
+            self._ledger.tell_once(Message("info", f"going on with fewer lanes or logins: {pool.fleet.refusal}"))
+        if self._controller:
+            before = self._controller.compression.level
+            self._controller.observe(sample)
+            pool.fleet.resize(self._controller.shape)
+            if (level := self._controller.compression.level) != before:
+                pool.coding = agreed._replace(level=level) if level else agreed._replace(compressor="")
+
+    async def _find_facts(self) -> Facts:
+        opened, options, pool = self._opened, self._options, self._pool
+        caps = [getattr(end.abilities, "most_lanes", None) for end in (opened.lane.source, opened.lane.dest)]
+        facts = Facts(
+            *opened.machines,
+            cores=system.cores(),
+            pace=2.0 if pool.by_process else 0.1,
+            bwlimit=options.bwlimit,
+            fixed_lanes=options.workers,
+            lane_cap=min(filter(None, caps), default=None),
+        )
+        if not opened.route.hosts:
+            return facts
+        tcp = pool.fleet.own.gauge_now().tcp.get(0)
+        pool.rtt = tcp.min_rtt if tcp else await self._echo()
+        facts = replace(facts, rtt=pool.rtt)
+        # Our own client grants a wide window, so sshd's binds only what it receives. The system's ssh has the same.
+        if (self._pushes or not tcp) and not options.direct:
+            facts = replace(facts, channel_window=CHANNEL_WINDOW)
+        if not (self._pushes and tcp):
+            return facts
+        # On a short link cubic recovers at once, and BBR's pacing only costs processor time.
+        bbr = tcp.congestion == "bbr" or (facts.is_long and await pool.fleet.set_congestion("bbr"))
+        if facts.is_long:
+            self._say("sending with BBR" if bbr else f"sending with {tcp.congestion}: this system allows no BBR")
+        return replace(facts, bbr=bbr)
+
+    async def _echo(self) -> float:
+        """Behind a jump host or the system's ssh, the socket is not ours to ask."""
+        if self._opened.engine != "native":
+            return _GUESSED_RTT
+        lane, started = self._opened.lane, time.monotonic()
+        await asyncio.gather(lane.source.source_walk.hashed(), lane.dest.dest_walk.hashed())
+        return time.monotonic() - started

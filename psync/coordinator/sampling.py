@@ -1,0 +1,83 @@
+"""Gathers the tuner's samples: from the pool, from the kernel's view of each connection, and from the agents."""
+
+import asyncio
+import contextlib
+import time
+
+from psync.agent import meter
+from psync.agent.frames import ProtocolError
+from psync.agent.meter import Usage
+from psync.agent.shapes import shape_of
+from psync.coordinator.pool import Pool
+from psync.engines.ends import End, Lane, Moved
+from psync.engines.native.end import AgentEnd
+from psync.errors import PsyncError
+from psync.tune.evidence import Sample, Strain
+
+_METER_INTERVAL = 0.4
+
+
+async def _usage(end: End) -> Usage:
+    if not isinstance(end, AgentEnd):
+        return Usage()
+    frame = await end.channel.request(["meter", "usage"])
+    usage: Usage = shape_of("Usage", meter.__name__).build(frame.value)
+    return usage
+
+
+async def read_meters(lane: Lane, moved: Moved) -> tuple[Usage, Usage]:
+    return await asyncio.gather(_usage(lane.source), _usage(lane.dest))
+
+
+def strain(before: Usage, after: Usage) -> Strain:
+    elapsed, ticks = max(after.clock - before.clock, 1), max(after.ticks - before.ticks, 1)
+    working, waiting = (after.working - before.working) / elapsed, (after.waiting - before.waiting) / elapsed
+    return Strain((after.busy_ticks - before.busy_ticks) / ticks, working, waiting)
+
+
+class Sampler:
+    def __init__(self, pool: Pool, sends: bool, is_local: bool) -> None:
+        self._pool = pool
+        self._sends = sends  # file content leaves through the sockets that are gauged
+        self._is_local = is_local
+        self._source = self._dest = Strain()
+
+    async def sample(self) -> Sample:
+        pool, gauges = self._pool, await self._pool.fleet.gauges()
+        infos = [info for gauge in gauges for info in gauge.tcp.values()]
+        return Sample(
+            time=time.monotonic(),
+            shape=pool.fleet.shape,
+            settled=pool.fleet.is_settled,
+            saturated=pool.is_saturated,
+            flushing=pool.is_flushing,
+            remaining=pool.remaining,
+            delivered=pool.delivered,
+            content=pool.content,
+            wire=pool.wire,
+            packets=sum(info.segments_sent if self._sends else info.segments_received for info in infos),
+            troubled=sum(info.segments_resent if self._sends else info.segments_out_of_order for info in infos),
+            rtt=min((info.rtt for info in infos), default=0.0),  # a queue delays them all
+            processor=sum(gauge.processor for gauge in gauges),
+            source=self._source,
+            dest=self._dest,
+        )
+
+    async def watch_agents(self) -> None:
+        """Asks one lane's agents again and again. An answer waits its turn behind file content."""
+        before = Usage(), Usage()
+        while True:
+            await asyncio.sleep(_METER_INTERVAL)
+            for slot in self._pool.fleet.slots[:2][-1:]:  # not the first if there is another: that one also walks
+                with contextlib.suppress(PsyncError, ProtocolError, OSError):
+                    after = await slot.berth.crew.run(slot.number, read_meters, (), lambda size: None)
+                    if [each.agent for each in before] == [each.agent for each in after]:
+                        self._note(before, after)
+                    before = after
+
+    def _note(self, before: tuple[Usage, Usage], after: tuple[Usage, Usage]) -> None:
+        self._source, self._dest = map(strain, before, after)
+        if self._is_local:  # one agent is both ends; it waited for the source only if it read from a disk
+            calm = Strain(self._dest.machine, self._dest.working)
+            read = after[0].blocks_read > before[0].blocks_read
+            self._source, self._dest = (self._source, calm) if read else (calm, self._dest)

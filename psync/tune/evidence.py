@@ -1,0 +1,142 @@
+"""Measurements of a run, and what they say limits it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from psync.tune.facts import Facts, Shape, count, mbit, size_text
+
+Cause = Literal["link", "loss", "window", "processor", "source disk", "destination disk", "--bwlimit", "comparison"]
+_LOSSY = 0.001
+
+
+@dataclass(frozen=True)
+class Strain:
+    """Shares of the last while, on one end."""
+
+    machine: float = 0.0  # its processors were busy
+    working: float = 0.0  # one agent was on a processor
+    waiting: float = 0.0  # that agent waited for the file system
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One moment. The counters run from the start of the pass."""
+
+    time: float
+    shape: Shape = field(default_factory=Shape)  # what is open
+    settled: bool = True  # nothing is still opening
+    saturated: bool = True  # work waits for a lane
+    flushing: bool = False  # all that is under way has crossed, and waits for the destination's disk
+    remaining: int = 0  # weight that has yet to cross
+    delivered: int = 0  # weight
+    content: int = 0
+    wire: int = 0  # what that content took on the wire
+    packets: int = 0
+    troubled: int = 0  # packets that were resent, or came out of order
+    rtt: float = 0.0  # smoothed; 0 if unknown
+    processor: float = 0.0  # seconds used by the coordinator and its workers
+    source: Strain = Strain()
+    dest: Strain = Strain()
+
+
+class Reading:
+    """The rates between the first and the last of some samples."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        first, last = samples[0], samples[-1]
+        self.seconds = max(last.time - first.time, 1e-6)
+        self.shape, self.source, self.dest = last.shape, last.source, last.dest
+        self.goodput = (last.delivered - first.delivered) / self.seconds
+        self.content = (last.content - first.content) / self.seconds
+        self.wire = (last.wire - first.wire) / self.seconds
+        self.loss = max(last.troubled - first.troubled, 0) / max(last.packets - first.packets, 100)
+        self.processor = (last.processor - first.processor) / self.seconds
+        self.rtt = sum(sample.rtt for sample in samples) / len(samples)
+        self.saturated = sum(sample.saturated for sample in samples) >= 0.6 * len(samples)
+        self.flushing = sum(sample.flushing for sample in samples) >= 0.6 * len(samples)
+
+    @property
+    def has_no_free_core(self) -> bool:
+        return max(self.source.machine, self.dest.machine) > 0.9
+
+    def is_queued(self, facts: Facts) -> bool:
+        """Round trips grow when packets wait before a full link. Under a millisecond, the scheduler drowns that."""
+        return facts.rtt is not None and self.rtt > 1.15 * facts.rtt + (0.004 if facts.rtt > 0.001 else 0.02)
+
+    def cause(self, facts: Facts) -> Cause:
+        if facts.bwlimit and self.wire > 0.85 * facts.bwlimit:
+            return "--bwlimit"
+        if self.flushing or max(self.source.waiting, self.dest.waiting) > 0.6:
+            return (
+                "source disk" if self.source.waiting > self.dest.waiting and not self.flushing else "destination disk"
+            )
+        if self.saturated and self.is_queued(facts):
+            return "link"
+        if self.saturated and facts.rtt and self.wire * facts.rtt > 0.7 * facts.window(self.shape):
+            return "window"
+        one = max(self.source.working, self.dest.working, self.processor / (1 + self.shape.workers))
+        if self.has_no_free_core or one > 0.8:
+            return "processor"
+        if not self.saturated:
+            return "comparison"
+        if facts.rtt is None:
+            return "processor"
+        return "loss" if self.loss > _LOSSY and not facts.bbr else "link"
+
+    def figures(self, facts: Facts) -> str:
+        cause, rtt = self.cause(facts), (facts.rtt or 0) * 1000
+        if facts.rtt is None:
+            pace = f"{self.content / 1e6:,.1f} MB/s on {count(self.shape.lanes, 'lane')}"
+        else:
+            pace = f"{mbit(self.wire)} over {self.shape}"
+        lost = f"{self.loss:.1%} of packets were resent or out of order"
+        match cause:
+            case "--bwlimit":
+                return pace
+            case "link" if self.is_queued(facts):
+                return f"{pace}; its queue raised the round trip from {rtt:.0f} to {self.rtt * 1000:.0f} ms"
+            case "link":
+                return f"{pace}, at {rtt:.0f} ms" + (f"; {lost}" if self.loss > _LOSSY else "")
+            case "loss":
+                return f"{pace}; {lost}, which slows a sender that does not use BBR"
+            case "window":
+                return f"{pace}, which can hold {size_text(facts.window(self.shape))} in a round trip of {rtt:.0f} ms"
+            case "processor":
+                agent = max(self.source.working, self.dest.working)
+                machines = f"{self.source.machine:.0%} busy at the source, {self.dest.machine:.0%} at the destination"
+                shares = f"psync used {self.processor:.0%} of a core, and one agent {agent:.0%}"
+                return f"{pace}; {shares}" + (f"; processors were {machines}" if self.source.machine else "")
+            case "comparison":
+                return f"{pace}; the lanes waited for the trees to be listed and compared"
+        if self.flushing:
+            return "all that was sent waited to be flushed"
+        return f"{pace}; an agent waited for it {min(max(self.source.waiting, self.dest.waiting), 1):.0%} of the time"
+
+
+class Verdict:
+    """What limited a run for longest."""
+
+    def __init__(self) -> None:
+        self._seconds: defaultdict[Cause, float] = defaultdict(float)
+        self._figures: dict[Cause, list[tuple[float, str]]] = defaultdict(list)
+
+    def add(self, reading: Reading, facts: Facts) -> None:
+        cause = reading.cause(facts)
+        self._seconds[cause] += reading.seconds
+        self._figures[cause] = [*self._figures[cause][-15:], (reading.goodput, reading.figures(facts))]
+
+    @property
+    def cause(self) -> Cause | None:
+        return max(self._seconds, key=self._seconds.__getitem__, default=None)
+
+    def explain(self, refusal: str | None) -> str | None:
+        """`refusal` is what the server would not allow. It is the limit where more lanes would have helped."""
+        if (cause := self.cause) is None:
+            return refusal and f"server limits: {refusal}"
+        figures = sorted(self._figures[cause])
+        share = f"{self._seconds[cause]:.1f} of {sum(self._seconds.values()):.1f} s"
+        text = f"{cause}, for {share}: {figures[len(figures) // 2][1]}"
+        if refusal and cause in ("window", "loss"):
+            return f"server limits: {refusal}; and so {text}"
+        return f"{text}; also, {refusal}" if refusal else text

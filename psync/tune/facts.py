@@ -1,0 +1,135 @@
+"""What is known of a route before any file moves, and the numbers that follow from it."""
+
+import math
+from dataclasses import dataclass
+
+from psync.agent.messages import Machine
+
+KIB, MIB = 1 << 10, 1 << 20
+CHANNEL_WINDOW = 2 * MIB  # OpenSSH's, which no setting changes
+SHORT_RTT = 0.01  # below this, one channel's window covers a gigabit
+SMALL_JOB = 8 * MIB
+ASSUMED_RATE = 125e6  # bytes a second, until measured: a gigabit
+MOST_CONNECTIONS = 32
+_MOST_LANES = 64
+_AGENT_MEMORY = 25 * MIB
+_LINUX_WMEM, _LINUX_RMEM = (4096, 16384, 4 * MIB), (4096, 131072, 6 * MIB)
+
+
+@dataclass(frozen=True)
+class Shape:
+    connections: int = 1
+    lanes: int = 1
+    workers: int = 0  # processes besides the coordinator
+
+    def __str__(self) -> str:
+        helped = f", with {count(self.workers, 'worker')}" if self.workers else ""
+        return f"{count(self.lanes, 'lane')} on {count(self.connections, 'connection')}{helped}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def mbit(rate: float) -> str:
+    return f"{rate / 125e3:,.{1 if rate < 2e6 else 0}f} Mbit/s"
+
+
+def size_text(size: float) -> str:
+    return f"{size / MIB:,.1f} MiB".replace(".0 ", " ") if size >= MIB else f"{size / KIB:.0f} KiB"
+
+
+def sysctl(machine: Machine, name: str) -> str:
+    return dict(machine.sysctls).get(name, "")
+
+
+def buffer_sizes(machine: Machine, name: str) -> tuple[int, ...]:
+    """The least, first and greatest size in tcp_wmem or tcp_rmem; Linux's defaults where a system does not tell."""
+    words = sysctl(machine, f"net.ipv4.{name}").split()
+    if len(words) == 3 and all(word.isdecimal() and len(word) < 12 for word in words):
+        return tuple(map(int, words))
+    return _LINUX_WMEM if name == "tcp_wmem" else _LINUX_RMEM
+
+
+def send_window(machine: Machine) -> int:
+    """Part of a socket's buffer goes to the kernel's own bookkeeping."""
+    return max(buffer_sizes(machine, "tcp_wmem")[2] * 3 // 4, 4 * KIB)
+
+
+def receive_window(machine: Machine) -> int:
+    grows = sysctl(machine, "net.ipv4.tcp_moderate_rcvbuf") != "0"
+    return max(buffer_sizes(machine, "tcp_rmem")[2 if grows else 1] // 2, 4 * KIB)
+
+
+def tcp_window(sender: Machine, receiver: Machine) -> int:
+    """What one connection can carry in a round trip."""
+    scales = all(sysctl(end, "net.ipv4.tcp_window_scaling") != "0" for end in (sender, receiver))
+    return min(send_window(sender), receive_window(receiver), 1 << 30 if scales else 64 * KIB)
+
+
+@dataclass(frozen=True)
+class Facts:
+    sender: Machine
+    receiver: Machine
+    cores: int  # of this machine
+    rtt: float | None = None  # None for a local copy
+    channel_window: int | None = None
+    bbr: bool = False  # the sender is known to use it
+    pace: float = 0.1  # seconds that one task lasts
+    bwlimit: int | None = None
+    fixed_lanes: int | None = None
+    lane_cap: int | None = None  # the engine's own
+
+    @property
+    def is_long(self) -> bool:
+        return (self.rtt or 0) >= SHORT_RTT
+
+    @property
+    def tcp_window(self) -> int:
+        return tcp_window(self.sender, self.receiver)
+
+    @property
+    def channels(self) -> int:
+        """How many it takes to fill one connection."""
+        return min(math.ceil(self.tcp_window / self.channel_window), 4) if self.channel_window and self.is_long else 1
+
+    @property
+    def most_lanes(self) -> int:
+        """Agents may take half of the free memory of either end."""
+        known = [end.memory // 2 // _AGENT_MEMORY for end in (self.sender, self.receiver) if end.memory > 0]
+        return max(min([self.lane_cap or _MOST_LANES, *known]), 1)
+
+    @property
+    def most_width(self) -> int:
+        return min(math.ceil(self.most_lanes / self.channels), MOST_CONNECTIONS if self.is_long else _MOST_LANES)
+
+    def window(self, shape: Shape) -> int:
+        """What all connections together can carry in a round trip."""
+        return min(shape.connections * self.tcp_window, shape.lanes * (self.channel_window or 1 << 30))
+
+    def shape(self, lanes: int, workers: int = 0) -> Shape:
+        if self.rtt is None:
+            return Shape(1, lanes)
+        if self.is_long or self.tcp_window < ASSUMED_RATE * self.rtt:
+            connections = math.ceil(lanes / self.channels)
+        else:  # connections spread the cipher over the cores; past that, a channel is cheaper than a login
+            connections = min(lanes, max(self.cores, math.ceil(lanes / 2)))
+        return Shape(connections, lanes, max(min(workers, connections - 1, self.cores - 1), 0))
+
+    def first_width(self) -> int:
+        """A width is a number of connections on a long link, each with its channels, and else a number of lanes."""
+        if self.rtt is None:
+            return min(self.cores + 1, 16)
+        one = self.window(Shape(1, self.channels))
+        needed = 1.25 * min(self.bwlimit or ASSUMED_RATE, ASSUMED_RATE) * self.rtt / one
+        if self.is_long and not self.bbr:
+            needed *= 2  # cubic leaves slow start at a fraction of the window, and takes seconds to find the rest
+        cores = min(self.cores, *(end.cores or self.cores for end in (self.sender, self.receiver)))
+        busy = 1 if (self.bwlimit or ASSUMED_RATE) < ASSUMED_RATE / 4 else min(max(cores, 2), 4)
+        return max(math.ceil(needed), busy)
+
+    def width_for(self, total: int) -> int:
+        """The most that a job of this weight repays: a new connection takes some windows' worth to reach speed."""
+        if total < SMALL_JOB:
+            return 1
+        return 1 + total // (4 * min(self.tcp_window, 3 * MIB) if self.is_long else SMALL_JOB // 2)

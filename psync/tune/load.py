@@ -1,0 +1,60 @@
+"""How much work one lane should hold: enough never to run dry, and so little that all lanes end together."""
+
+import math
+from collections import deque
+
+from psync.tune.facts import KIB, MIB
+
+LEAST_PIECE = 128 * KIB
+_FIRST_LOAD = MIB  # lasts for the first five round trips of slow start
+_MOST_LOAD = 24 * MIB
+
+
+class Load:
+    """What is on its way through a lane, and how fast that has been."""
+
+    def __init__(self) -> None:
+        self.weight = 0
+        self.rate = 0.0  # weight a second; 0 until measured
+        self.most = _FIRST_LOAD
+        self.heard = 0.0  # when it last delivered, or began
+        self._since = 0.0
+        self._recent: deque[tuple[float, int]] = deque()
+        self._sum = self._delivered = 0
+
+    def take(self, now: float, weight: int) -> None:
+        if not self.weight:
+            self.heard = self._since = now
+            self._recent.clear()
+            self._sum = 0
+        self.weight += weight
+
+    def deliver(self, now: float, weight: int, rtt: float) -> None:
+        self.weight -= weight
+        self._delivered += weight
+        self._recent.append((now, weight))
+        self._sum += weight
+        horizon = max(rtt, 0.05)
+        while self._recent[0][0] < now - horizon:
+            self._since, old = self._recent.popleft()
+            self._sum -= old
+        faded, self.heard = self.rate * math.exp((self.heard - now) / (4 * horizon)), now
+        if self._delivered < LEAST_PIECE // 2:
+            return
+        # The rate rises at once and sinks slowly, since slow start doubles it in each round trip.
+        self.rate = max(self._sum / max(now - self._since, horizon), faded)
+        floor = max(_FIRST_LOAD - self._delivered // 4, 2 * LEAST_PIECE)
+        self.most = min(max(int(self.rate * (3 * rtt + 0.15)), floor), _MOST_LOAD)
+
+    def due(self, now: float, weight: int, rtt: float) -> float:
+        """Seconds until the first `weight` of what it holds has crossed. A silent lane is taken to stay so as long."""
+        silent = now - self.heard
+        return max(weight / self.rate - silent if self.rate else 0, silent - rtt)
+
+    def has_slack(self, now: float, rtt: float) -> bool:
+        """Whether it would run dry unless it got more now."""
+        return bool(self.rate) and (not self.weight or (self.weight < self.rate * rtt and now - self.heard < rtt))
+
+    def seconds_for(self, weight: int, rtt: float) -> float:
+        """Until more work would have crossed."""
+        return rtt + (self.weight + weight) / self.rate
