@@ -20,6 +20,7 @@ class Exit(IntEnum):
     CONNECT_TIMEOUT = 35
     BUSY = 75
     STOPPED = 76  # the time to stop came; the next run resumes
+    HOOK = 77  # a job's hook failed, or a job that it runs after
     SSH = 255
 
 

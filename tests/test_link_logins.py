@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from sshd import USER, free_port, keygen
 from test_link_streams import far, run, serve, until  # noqa: F401
 
 from psync.errors import Exit, LinkLost, PsyncError
@@ -21,6 +20,7 @@ from psync.link.host import Host
 from psync.link.process import capture
 from psync.link.transport import asyncssh
 from psync.options import Location, SshOptions
+from tests.sshd import USER, free_port, keygen
 
 # ruff: noqa: F811
 both_ways = pytest.mark.parametrize("way", ["native", "ssh"])

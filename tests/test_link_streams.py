@@ -15,13 +15,13 @@ import threading
 
 import pytest
 import uvloop
-from sshd import Sshd
 
-from psync.errors import Exit, LinkLost, PsyncError
+from psync.errors import LinkLost
 from psync.link.host import Host
 from psync.link.process import Collector, open_process
 from psync.link.streams import ChannelRefused
 from psync.options import Location, SshOptions
+from tests.sshd import Sshd
 
 WAYS = {"native": (), "ssh": ("ssh",), "rsh": ("env", "ssh")}
 DATA = random.Random(1).randbytes(2_500_003)  # more than sshd's window
@@ -123,23 +123,13 @@ async def test_closing_a_stream_ends_its_input(serve, way):
         assert (await collector.result).stdout == b"before after\n"
 
 
-@pytest.mark.parametrize("way", WAYS)
-async def test_sftp(serve, way, tmp_path):
-    serve()
-    path = os.fsencode(tmp_path) + b"/\xff"
-    async with far(way) as host, await (await host.connect()).open_sftp() as sftp, sftp.open(path, "wb") as file:
-        await file.write(DATA)
-    with open(path, "rb") as copy:
-        assert copy.read() == DATA
-
-
 @pytest.mark.parametrize("way", ["native", "ssh"])
-async def test_a_server_without_sftp(serve, way):
+async def test_a_server_without_sftp_ends_the_stream_with_a_status(serve, way):
     serve("Subsystem other /bin/false")
     async with far(way) as host:
-        with pytest.raises(PsyncError) as caught:
-            await (await host.connect()).open_sftp()
-    assert (type(caught.value), caught.value.code) == (PsyncError, Exit.UNSUPPORTED)
+        collector = Collector()
+        await (await host.connect()).open_sftp(collector)
+        assert (await collector.result).status == 255
 
 
 @pytest.mark.parametrize("way", ["native", "ssh"])

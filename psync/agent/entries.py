@@ -26,6 +26,7 @@ class Extra(NamedTuple):
     origin: int = 0  # which of the source's roots holds it
     checksum: bytes | None = None
     xattrs: list[tuple[bytes, bytes]] | None = None  # sorted, ACLs among them
+    holes: int = 0  # bytes; measured only under --sparse with checksums
 
 
 PLAIN = Extra()

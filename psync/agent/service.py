@@ -6,12 +6,13 @@ its REQUESTS the methods that may be called. A part is imported on first use, wh
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
-from . import coding, frames, system
+from . import coding, frames, meter, system
 from .frames import Bytes, Frame, ProtocolError
 from .messages import Hello, Machine, Refusal, Sealed, Setup
 from .shapes import row, shape_of
@@ -47,7 +48,8 @@ class Call:
                 arguments["reply"] = lambda value: self._send(frames.REPLY, ticket + 1, value, ())
             if "reader" in wanted:
                 arguments["reader"] = part("reader")
-            result = method(**arguments)
+            with meter.timing() if self.part in ("reader", "writer", "partials") else contextlib.nullcontext():
+                result = method(**arguments)
         except (BrokenPipeError, ConnectionError):
             raise
         except OSError as error:

@@ -52,6 +52,13 @@ class Channel:
             while self.send_some():
                 pass
 
+    @property
+    def unsent(self) -> int:
+        return sum(map(len, self._unsent))
+
+    def hold(self, held: bool) -> None:
+        self._transport.hold(self._number, held and not self._close_sent)
+
     def close(self) -> None:
         if not self._input_closed:
             self._drop_input()
@@ -113,10 +120,12 @@ class Channel:
         self._drop_input()
         self._send(CLOSE)
         self._close_sent = True
+        self.hold(False)
 
     def finish(self, error: Exception) -> None:
         """The channel is gone. `error` is for a caller who still waits for it to open."""
         self.finished = self._close_sent = True
+        self.hold(False)
         self._drop_input()
         if not self.opened.done():
             self.opened.set_exception(error)

@@ -101,6 +101,11 @@ class Host:
         """False after a first login that took something that will not do twice, such as a second factor."""
         return self._secrets.reusable
 
+    @property
+    def used_password(self) -> bool:
+        """Whether a login took a password, which a server may not accept twice."""
+        return any(subject.startswith("password ") for subject in self._secrets.answers)
+
     def use_only_identity(self) -> None:
         """Offer no key but the one that --identity named, so that a login proves that key."""
         assert self._route

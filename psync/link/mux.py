@@ -4,18 +4,15 @@ Speaking to the socket saves an ssh process for each stream, and tells a refused
 """
 
 import asyncio
+import contextlib
 import os
 import socket
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from psync.errors import Exit, LinkLost, PsyncError
+from psync.errors import Exit, LinkLost
 from psync.link.encoding import Fields, strings, uint32
 from psync.link.process import PipeStream, printable
 from psync.link.streams import ChannelRefused, Receiver, Stream, TcpInfo
-
-if TYPE_CHECKING:
-    from asyncssh import SFTPClient
 
 _HELLO, _VERSION = 0x00000001, 4
 _NEW_SESSION = 0x10000002
@@ -62,21 +59,23 @@ class MuxConnection:
             stream.discard()
             raise
         stream.start(first)
-        watcher = loop.create_task(_watch(control, stream))
+        watcher = loop.create_task(self._watch(control, stream, subsystem))
         self._sessions[watcher] = control, stream
         watcher.add_done_callback(lambda done: self._sessions.pop(done)[0].close())
         return stream
 
-    async def open_sftp(self) -> "SFTPClient":
-        from psync.link.sftp import start_sftp
+    async def open_sftp(self, receiver: Receiver, first: bytes = b"") -> Stream:
+        return await self.open("sftp", receiver, first, subsystem=True)
 
-        try:
-            return await start_sftp(lambda receiver: self.open("sftp", receiver, subsystem=True), self._label)
-        except LinkLost:
-            # The master ends a refused subsystem without a status, just as when its link dies.
-            if self._closed or not await self._master_lives():
-                raise
-            raise PsyncError(Exit.UNSUPPORTED, f"{self._label} does not serve SFTP") from None
+    async def _watch(self, control: socket.socket, stream: PipeStream, subsystem: bool) -> None:
+        status = None
+        with contextlib.suppress(OSError, EOFError):
+            while True:  # closing our end early would make the master drop the output that it still holds
+                message = await _receive(control)
+                if message.uint32() == _EXIT_MESSAGE:
+                    _session_id, status = message.uint32(), message.uint32()
+        # The master ends a refused subsystem without a status, just as when its link dies.
+        stream.exited(255 if status is None and subsystem and await self._master_lives() else status)
 
     async def _master_lives(self) -> bool:
         with socket.socket(socket.AF_UNIX) as control:
@@ -100,17 +99,6 @@ class MuxConnection:
             if not watcher.get_loop().is_closed():
                 watcher.cancel()
                 stream.abandon()
-
-
-async def _watch(control: socket.socket, stream: PipeStream) -> None:
-    status = None
-    try:
-        while True:  # closing our end early would make the master drop the output that it still holds
-            message = await _receive(control)
-            if message.uint32() == _EXIT_MESSAGE:
-                _session_id, status = message.uint32(), message.uint32()
-    except (OSError, EOFError):
-        stream.exited(status)
 
 
 async def _receive(control: socket.socket) -> Fields:

@@ -17,7 +17,6 @@ from psync.link.opening import KEX, Opening, WrongGuess
 from psync.link.process import printable
 from psync.link.prompts import Secrets
 from psync.link.route import CLIENT_VERSION, Route
-from psync.link.sftp import start_sftp
 from psync.link.streams import Receiver, Stream, TcpInfo
 from psync.link.transport import ALGORITHMS, Socket, Transport, asyncssh
 
@@ -100,8 +99,8 @@ class NativeConnection:
         channel.write(first)
         return channel
 
-    async def open_sftp(self) -> asyncssh.SFTPClient:
-        return await start_sftp(lambda receiver: self.open("sftp", receiver, kind=b"subsystem"), self._route.label)
+    async def open_sftp(self, receiver: Receiver, first: bytes = b"") -> Stream:
+        return await self.open("sftp", receiver, first, kind=b"subsystem")
 
     def tcp_info(self) -> TcpInfo | None:
         return None if self._ended else tcp.read_info(self._socket)

@@ -67,6 +67,16 @@ class PipeStream:
                 if self._unsent:
                     self._loop.add_writer(self._stdin, self._drain)
 
+    @property
+    def unsent(self) -> int:
+        return sum(map(len, self._unsent))
+
+    def hold(self, held: bool) -> None:
+        if self._stdout in self._open and held:
+            self._loop.remove_reader(self._stdout)
+        elif self._stdout in self._open:
+            self._loop.add_reader(self._stdout, self._read_output)
+
     def close(self) -> None:
         self._unsent.clear()
         self._shut(self._stdin)

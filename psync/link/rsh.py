@@ -2,14 +2,10 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from psync.errors import Exit, LinkLost
 from psync.link.process import ProcessStream, open_process
 from psync.link.streams import Receiver, Stream, TcpInfo
-
-if TYPE_CHECKING:
-    from asyncssh import SFTPClient
 
 # Such a program has no subsystems, so look for the server where systems keep it.
 _SFTP_SERVER = (
@@ -31,10 +27,8 @@ class RshConnection:
         self._children.add(child)
         return child
 
-    async def open_sftp(self) -> "SFTPClient":
-        from psync.link.sftp import start_sftp
-
-        return await start_sftp(lambda receiver: self.open(_SFTP_SERVER, receiver), self._label)
+    async def open_sftp(self, receiver: Receiver, first: bytes = b"") -> Stream:
+        return await self.open(_SFTP_SERVER, receiver, first)
 
     def tcp_info(self) -> TcpInfo | None:
         return None

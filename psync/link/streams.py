@@ -1,10 +1,7 @@
 """The contract between the ways of reaching a host and the code that uses them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from asyncssh import SFTPClient
+from typing import Protocol
 
 STDERR_TAIL = 8192
 
@@ -22,6 +19,13 @@ class Stream(Protocol):
 
     def write(self, data: bytes) -> None:
         """Never blocks, and does nothing once closed. The caller bounds what is in flight."""
+
+    @property
+    def unsent(self) -> int:
+        """Bytes that were written and still wait here."""
+
+    def hold(self, held: bool) -> None:
+        """Stop or resume the command's output. This may hold up the other streams of its connection."""
 
     def close(self) -> None:
         """End the command's input and drop what is unsent; its output still arrives. May be called twice."""
@@ -50,8 +54,8 @@ class Connection(Protocol):
     async def open(self, command: str, receiver: Receiver, first: bytes = b"") -> Stream:
         """Run `command` in the login shell, with `first` already on its stdin. Raises ChannelRefused or LinkLost."""
 
-    async def open_sftp(self) -> "SFTPClient":
-        """Start an SFTP session, with paths as bytes. Raises as `open` does, or PsyncError if there is no SFTP."""
+    async def open_sftp(self, receiver: Receiver, first: bytes = b"") -> Stream:
+        """Start an SFTP server. If there is none, the stream closes with a status."""
 
     def tcp_info(self) -> TcpInfo | None:
         """None unless our own socket leads straight to the host, on a system that tells."""

@@ -23,12 +23,9 @@ with warnings.catch_warnings():
     import asyncssh as asyncssh
     import asyncssh.encryption
     import asyncssh.kex
-    import asyncssh.logging
     import asyncssh.mac
     import asyncssh.public_key
-    import asyncssh.sftp
 
-SFTP_LOGGER = asyncssh.logging.logger
 ALGORITHMS = {
     "kex": asyncssh.kex.get_kex_algs(),
     "cipher": asyncssh.encryption.get_encryption_algs(),
@@ -98,6 +95,7 @@ class Transport(asyncssh.SSHClientConnection):
         self._early_kex: Any = None
         self.kex_name = ""
         self._paused = False
+        self._holders: set[int] = set()
         self._padding = os.urandom(_MAX_PADDING)  # under GCM it need not differ between packets
         self._ciphers: dict[bytes, AESGCM] = {}
         self._plain = memoryview(bytearray(_BUFFER))
@@ -122,6 +120,13 @@ class Transport(asyncssh.SSHClientConnection):
     def can_send(self) -> bool:
         """Whether channel data would go straight to the socket."""
         return self._kex_complete and not self._paused and self._transport is not None
+
+    def hold(self, channel: int, held: bool) -> None:
+        """Stop reading the socket while any channel asks for that."""
+        before = bool(self._holders)
+        (self._holders.add if held else self._holders.discard)(channel)
+        if self._transport and before != bool(self._holders):
+            (self._transport.resume_reading if before else self._transport.pause_reading)()
 
     async def bind_agent(self, agent: asyncssh.SSHAgentClient) -> bytes | None:
         """Tell the agent where its keys are going; returns the host key if signatures may name it."""
@@ -335,9 +340,3 @@ class Socket(asyncio.BufferedProtocol):
         self._filled = end - used
         if used:
             self._buffer[: self._filled] = self._buffer[used:end]
-
-
-async def start_sftp_client(session: Any) -> asyncssh.SFTPClient:
-    """`session` serves as connection, reader and writer."""
-    loop = asyncio.get_running_loop()
-    return await asyncssh.sftp.start_sftp_client(session, loop, "replace", session, session, None, "strict", 3)
