@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 PSYNC = [sys.executable, "-m", "psync"]
 ROUTES = ["local", "push", "pull"]
@@ -21,11 +21,17 @@ class Abilities:
     refused: tuple[str, ...] = ()  # long flags, or single letters with their dash
 
 
-_SFTP_REFUSES = ("-H", "-A", "-X", "-c", "--link-dest", "--remove-source-files")
+_SFTP = Abilities(
+    lost=("nanos",),
+    specials=False,
+    long_paths=False,
+    any_time=False,
+    refused=("-H", "-A", "-X", "--remove-source-files", "--no-whole-file", "-M--fake-super"),
+)
+_SFTP_PUSH_REFUSES = ("--inplace", "--link-dest", "--partial-dir", "-K", "-S", "--sparse")
 ABILITIES = {
-    "sftp": Abilities(
-        lost=("nanos",), specials=False, long_paths=False, any_time=False, owner_names=False, refused=_SFTP_REFUSES
-    ),
+    "sftp": _SFTP,
+    "push-sftp": replace(_SFTP, refused=_SFTP.refused + _SFTP_PUSH_REFUSES),
     "rsync": Abilities(long_paths=False),
 }
 
@@ -40,6 +46,7 @@ class Runner:
         self.sshd = sshd
         self.launcher = launcher
         self.env = {**sshd.env, "XDG_STATE_HOME": str(folder / "state"), "XDG_CONFIG_HOME": str(folder / "config")}
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # compiling would be half of each run's cost
         self.flags = {"native": [], "direct": ["--direct"]}.get(self.engine, [f"--engine={self.engine}"])
 
     def refused(self, flags):

@@ -1,0 +1,37 @@
+"""The SFTP engine, for servers that run no command. It provides choose.Engine."""
+
+from psync.engines.choose import Join, Reached
+from psync.engines.relay import Relay
+from psync.engines.sftp.site import SftpSite
+from psync.link.host import Host
+from psync.options import Options
+
+COST = "changed files are sent whole and uncompressed, checked by size, with times in whole seconds"
+
+
+def unsupported(options: Options, is_source: bool) -> list[str]:
+    flags: dict[str, object] = {
+        "--hard-links": options.hard_links,
+        "--acls": options.acls,
+        "--xattrs": options.xattrs,
+        "-M--fake-super": options.remote_fake_super,
+        "--remove-source-files": options.remove_source_files,
+        "--no-whole-file": options.whole_file is False,
+    }
+    if not is_source:
+        flags |= {
+            "--inplace": options.inplace,
+            "--link-dest": options.link_dest,
+            "--partial-dir": options.partial_dir,
+            "--keep-dirlinks": options.keep_dirlinks,
+            "--sparse": options.sparse,
+        }
+    return [flag for flag, given in flags.items() if given]
+
+
+def site(host: Host, options: Options) -> SftpSite:
+    return SftpSite(host, options.chown_group)
+
+
+def join(source: Reached, dest: Reached, options: Options) -> Join:
+    return Relay

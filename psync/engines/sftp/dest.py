@@ -1,0 +1,193 @@
+"""A destination that is written over SFTP. A file takes its name only once it is acknowledged, flushed and measured.
+
+SFTP has no locks, so a span from a lane that was given up may still arrive. It can do no harm: a partial file's name
+tells the version of its source, and only an attempt at that same version takes it over.
+"""
+
+import asyncio
+import errno
+import hashlib
+import os
+import stat
+from collections.abc import Callable
+
+from psync.agent import content, temps
+from psync.agent.attributes import creation_mode
+from psync.agent.coding import unseal
+from psync.agent.entries import Entry, join
+from psync.agent.frames import Bytes, ProtocolError
+from psync.agent.messages import FENCED, Batch, Begun, Coding, Fault, Large, Notes, Setup
+from psync.engines.ends import Moved, Named, Spans, Walk
+from psync.engines.sftp import wire
+from psync.engines.sftp.accounts import read_accounts
+from psync.engines.sftp.keeper import Keeper, attempt, each
+from psync.engines.sftp.places import Picks, locate
+from psync.engines.sftp.remote import Remote, SharedHandles, all_of, or_none
+from psync.engines.sftp.target import Target, Ways
+
+_MARK = 4  # hex digits at the end of a partial file's name, which stand for its source's version
+
+
+class SftpDest(Keeper):
+    """It makes no hard links and adopts nothing: -H and --link-dest are refused."""
+
+    def __init__(self, remote: Remote, setup: Setup) -> None:
+        super().__init__(remote, setup)
+        self._handles = SharedHandles(remote, wire.WRITING)
+
+    async def survey(self, login: str, chown_group: str | None) -> None:
+        setup = self._setup
+        info, accounts = await asyncio.gather(locate(self._remote, setup), read_accounts(self._remote, login))
+        self._accounts, self._target = accounts, Target(self._remote, info.root, setup.writing)
+        picks, only = Picks(info.root), [info.name] if info.name else setup.only
+        if only is None:
+            picks.opened.add(b"")
+        else:
+            picks.names[b""] = set(only)
+        groups = dict.fromkeys(accounts.own_groups, "")
+        if chown_group and chown_group.isdecimal() and not groups:  # nothing is known, so the server may refuse it
+            groups[int(chown_group)] = ""
+        groups.update((number, name) for name, number in accounts.groups.items() if number in groups)
+        info = info._replace(privileged=accounts.is_root, groups=list(groups.items()))
+        self._found([picks] if info.exists else [], accounts, None, info)
+
+    @property
+    def dest_walk(self) -> Walk:
+        return self._walk
+
+    async def look_up(self, users: list[str], groups: list[str]) -> tuple[Named, Named]:
+        uids, gids = self._accounts.users, self._accounts.groups
+        return [(uids[n], n) for n in users if n in uids], [(gids[n], n) for n in groups if n in gids]
+
+    async def _finish(
+        self, path: bytes, temp: bytes, entry: Entry, how: int, data: Bytes, written: Callable[[], None]
+    ) -> None:
+        """Open a temporary file, write `data`, and bring it to its name. Raises Incomplete after doing so."""
+        remote, target = self._remote, self._target
+        full = target.full(path, temp)
+        try:
+            async with remote.spare_handle():
+                handle = await remote.open(full, how, wire.with_mode(creation_mode(entry)))
+                writes = remote.write(handle, 0, data)
+                for change in target.changes(entry, None):
+                    remote.fsetstat(handle, change)  # a failure shows in the attributes that follow
+                measured = remote.fstat(handle)
+                flushes = [remote.fsync(handle)] if target.writing.fsync and remote.offers(wire.FSYNC) else []
+                closed = remote.close(handle)
+                await all_of(writes)
+                written()
+                await all_of([*flushes, closed])
+            info = await or_none(measured)
+            if info is None or info.size != entry.size or target.changes(entry, info):
+                info = await remote.lstat(full)  # a server may have taken the requests out of order
+            if info.size != entry.size:
+                raise OSError(errno.EIO, f"the server holds {info.size} bytes of its {entry.size}")
+        except OSError as error:
+            cause = await remote.explain(error, target.full(path))
+            if how == wire.CREATING or cause.errno not in (errno.ENOSPC, errno.EDQUOT):
+                await or_none(remote.remove(full))
+            raise cause from None
+        try:
+            await self._settle(full, entry, info)
+        except OSError:
+            await self._install(temp, path, entry.name)
+            raise
+        await self._install(temp, path, entry.name)
+
+    async def _install(self, temp: bytes, path: bytes, name: bytes) -> None:
+        if not self._target.writing.delay_updates:
+            await self._target.install(temp, path, name)
+
+    async def write(self, batch: Batch, notes: Notes, coding: Coding, body: Bytes, moved: Moved) -> list[Fault]:
+        data, size, ways = unseal(body, coding), len(body), Ways(self._target)
+        absent = {failed.at for failed in notes.faults} | {at for at, _, _ in notes.outgrown}
+        amended = {at: (size, mtime) for at, size, mtime in notes.amended}
+        pattern = temps.batch_pattern(self._target.writing.job, batch.token)
+        files, start = {}, 0
+        for at, path, entry in batch.items():
+            if at not in absent:
+                entry = entry._replace(size=amended[at][0], mtime=amended[at][1]) if at in amended else entry
+                files[at] = path, entry, data[start : start + entry.size]
+                start += entry.size
+        if start != len(data) or any(len(part) != entry.size for _, entry, part in files.values()):
+            raise ProtocolError("file data whose length differs from its listing")
+        unwritten = set(files)
+
+        async def store(at: int, path: bytes, entry: Entry, part: Bytes) -> None:
+            def written() -> None:
+                unwritten.discard(at)
+                if not unwritten:
+                    moved(size)
+
+            await ways.check(path)
+            await self._finish(path, pattern % at, entry, wire.CREATING, part, written)
+
+        results = await all_of(attempt(at, "write", store(at, *file)) for at, file in files.items())
+        return [failure for failures in results for failure in failures]
+
+    async def publish(self, batch: Batch, places: list[int]) -> list[Fault]:
+        target, ways, chosen = self._target, Ways(self._target), set(places)
+        pattern = temps.batch_pattern(target.writing.job, batch.token)
+
+        async def publish(at: int, path: bytes, entry: Entry) -> None:
+            if at in chosen:
+                await ways.check(path)
+                await target.install(pattern % at, path, entry.name)
+
+        return await each(batch, "put in place", publish)
+
+    def _partial(self, file: Large) -> bytes:
+        version = hashlib.sha256(b"%d %d" % (file.entry.size, file.entry.mtime)).hexdigest()
+        token = file.token[:-_MARK] + version[:_MARK]
+        return temps.partial_name(self._target.writing.job, join(file.directory, file.entry.name), token)
+
+    async def begin(self, file: Large, earlier: list[bytes]) -> Begun:
+        remote, target, name = self._remote, self._target, self._partial(file)
+        await Ways(target).check(file.directory)
+        full, held = target.full(file.directory, name), None
+        if any(temps.stem(old) == temps.stem(name) for old in earlier):
+            for old, info in (await remote.list_directory(target.full(file.directory))).items():
+                if not temps.is_temp(old) or temps.stem(old) != temps.stem(name):
+                    continue
+                # One from this run is not among `earlier` by name; its source changed in a way the mark may not show.
+                usable = old in earlier and old != name and old[-_MARK:] == name[-_MARK:] and stat.S_ISREG(info.mode)
+                if held is None and usable and info.size <= file.entry.size and info.mode & 0o600 == 0o600:
+                    await remote.rename(target.full(file.directory, old), full)
+                    held = info.size
+                else:
+                    await or_none(remote.remove(target.full(file.directory, old)))
+        if held is None:
+            try:
+                remote.close(await remote.open(full, wire.CREATING, wire.with_mode(creation_mode(file.entry))))
+            except OSError as error:
+                raise await remote.explain(error, os.path.dirname(full)) from None
+        return Begun(content.pack_spans([(0, held)] if held else []), 0)
+
+    async def write_spans(self, file: Large, spans: Spans, coding: Coding, body: Bytes) -> None:
+        data, writes, done = unseal(body, coding), [], 0
+        if len(data) != content.checked_size(spans, file.entry.size):
+            raise ProtocolError("file data whose length differs from its spans")
+        full = self._target.full(file.directory, self._partial(file))
+        try:
+            async with self._handles.of(full, file.token) as handle:
+                for start, length in spans:
+                    writes += self._remote.write(handle, start, data[done : done + length])
+                    done += length
+                await all_of(writes)
+        except FileNotFoundError:
+            raise OSError(FENCED, "its partial file was removed") from None
+        except OSError as error:
+            raise await self._remote.explain(error, os.path.dirname(full)) from None
+
+    async def dest_hashes(self, file: Large, spans: Spans, hash_name: str) -> bytes:
+        async with self._remote.reading(self._target.full(file.directory, self._partial(file))) as handle:
+            return b"".join([read.data for read in await self._hashing.spans(handle, spans, hash_name)])
+
+    async def commit(self, file: Large, moved: Moved) -> list[Fault]:
+        finishing = self._finish(file.directory, self._partial(file), file.entry, wire.WRITING, b"", lambda: moved(0))
+        return await attempt(0, "write", finishing)
+
+    async def publish_large(self, file: Large) -> list[Fault]:
+        return await attempt(
+            0, "put in place", self._target.install(self._partial(file), file.directory, file.entry.name)
+        )

@@ -1,0 +1,42 @@
+"""Hashes of a server's files. SFTP has none, so every byte is read over the link."""
+
+import asyncio
+from collections.abc import Iterable
+
+from psync.agent.coding import hasher
+from psync.agent.content import BLOCK
+from psync.engines.sftp.remote import Read, Remote, all_of
+
+_AT_ONCE = 16  # spans
+_STRETCH = 256  # blocks
+
+
+class Hashing:
+    def __init__(self, remote: Remote) -> None:
+        self.count = 0  # bytes read for checksums
+        self._remote = remote
+        self._room = asyncio.Semaphore(_AT_ONCE)
+
+    async def spans(self, handle: bytes, spans: Iterable[tuple[int, int]], hash_name: str) -> list[Read]:
+        """Each span's hash stands in the place of its data."""
+
+        async def one(start: int, length: int) -> Read:
+            async with self._room:
+                read = await self._remote.read(handle, start, length)
+                return read._replace(data=hasher(hash_name)(read.data))
+
+        return await all_of(one(*span) for span in spans)
+
+    async def checksum(self, path: bytes, size: int, hash_name: str) -> bytes:
+        """The same as agent.content.checksum."""
+        hashes = bytearray()
+        async with self._remote.reading(path) as handle:
+            if size <= BLOCK:
+                self.count += size
+                return hasher(hash_name)((await self._remote.read(handle, 0, size)).data)
+            for first in range(0, size, _STRETCH * BLOCK):
+                end = min(first + _STRETCH * BLOCK, size)
+                blocks = [(at, min(BLOCK, end - at)) for at in range(first, end, BLOCK)]
+                hashes += b"".join([read.data for read in await self.spans(handle, blocks, hash_name)])
+                self.count += end - first
+        return hasher(hash_name)(hashes)

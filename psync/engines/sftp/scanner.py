@@ -1,0 +1,286 @@
+"""Listing one directory of a server, with the meaning that agent.scanner gives the flags."""
+
+import asyncio
+import errno
+import os
+import stat
+from typing import NamedTuple
+
+from psync.agent import scopes, temps
+from psync.agent.chmod import Chmod
+from psync.agent.entries import PAGE, PLAIN, Entry, Extra, join, pack, split
+from psync.agent.filters import Filter, FilterError
+from psync.agent.folding import has_twins
+from psync.agent.messages import BARE, EMPTY, IMPLIED, MOUNT, NAMED, PARTIAL, TWINS, Folder, Setup, fault
+from psync.agent.sources import is_unsafe_link
+from psync.agent.summing import Sum
+from psync.engines.sftp.accounts import Accounts
+from psync.engines.sftp.hashing import Hashing
+from psync.engines.sftp.places import Picks
+from psync.engines.sftp.remote import Remote, all_of, or_none
+from psync.engines.sftp.wire import Info
+
+SECOND = 10**9
+_NO_ENTRY = Entry(b"", stat.S_IFDIR | 0o777, 0, 0, 0, 0)
+_LONGEST = 4096 - 257  # path of a directory: OpenSSH leaves an entry with a longer path out of the listing, unsaid
+_MOST_RULES = 4 << 20  # bytes in a rule file
+
+
+class Part(NamedTuple):
+    """What one root has in a directory."""
+
+    origin: int
+    whole: bool  # all its entries are taken, not just picked ones
+    filter: Filter  # inherited
+    linked: bool = False  # it is reached through a symlink
+    above: tuple[bytes, ...] = ()  # the real paths of the directories above it, if symlinks are followed
+
+
+class Spot(NamedTuple):
+    """A directory yet to be scanned."""
+
+    path: bytes
+    parts: list[Part]
+    entry: Entry | None = None  # as its parent's scan saw it
+    flags: int = 0
+    device: tuple[int, int] | None = None  # its parent's
+
+
+class Scan(NamedTuple):
+    folder: Folder
+    pages: list[bytes]
+    below: list[Spot]
+
+
+class _Row(NamedTuple):
+    entry: Entry
+    hidden: bool = False  # by a destination's filter: outside the digest, but the comparison has to know of it
+    below: Spot | None = None
+
+
+class Scanner:
+    def __init__(self, remote: Remote, setup: Setup, picks: list[Picks], accounts: Accounts, hashing: Hashing) -> None:
+        self.hash_name = ""
+        self._remote = remote
+        self._reading = reading = setup.reading
+        self._picks = picks
+        self._hashing = hashing
+        self._is_source = setup.dest is None
+        self._chmod = Chmod(reading.chmod) if reading.chmod and self._is_source else None
+        self._reads_above = any(rule.kind == "dir-merge" and b"/" in rule.pattern for rule in reading.rules)
+        self._follows_some = self._is_source and (
+            reading.copy_links or reading.copy_dirlinks or reading.copy_unsafe_links
+        )
+        self._untold = [
+            {} if reading.numeric_ids else {number: name for name, number in reversed(known.items()) if number}
+            for known in (accounts.users, accounts.groups)
+        ]
+
+    def top(self) -> list[Spot]:
+        rules = Filter(self._reading.rules, self._reading.delete_excluded)
+        parts = [Part(origin, b"" in picks.opened, rules, True) for origin, picks in enumerate(self._picks)]
+        return [Spot(b"", parts)] if parts else []
+
+    def with_names(self, folder: Folder) -> Folder:
+        """Adds the names of owners that no earlier directory had. Call in the order of the walk."""
+        ids = [folder.entry.uid, *folder.uids.ids], [folder.entry.gid, *folder.gids.ids]
+        for told, untold, numbers in zip((folder.users, folder.groups), self._untold, ids, strict=True):
+            told += [(number, untold.pop(number)) for number in numbers if number in untold]
+        return folder
+
+    def _full(self, part: Part, path: bytes) -> bytes:
+        return os.path.join(self._picks[part.origin].base, path)
+
+    async def scan(self, spot: Spot) -> Scan:
+        total = Sum(self._reading, self._is_source)
+        folder = Folder(spot.path, _NO_ENTRY, 0, *total.result(), [], 0, [], [], [], [], [])
+        rows: dict[bytes, _Row] = {}
+        space = asyncio.ensure_future(self._remote.space(self._full(spot.parts[0], spot.path)))
+        flags, device = spot.flags, None
+        try:
+            if spot.entry is None:
+                spot = await self._describe_top(spot)
+            if self._reading.one_file_system and self._is_source and (found := await space):
+                spot = spot if spot.device in (None, found.device) else self._stopped(spot)
+            for part in spot.parts:
+                if part.whole or spot.path in self._picks[part.origin].names:
+                    flags |= await self._list(spot, part, folder, rows)
+        except (OSError, FilterError) as error:
+            flags, rows = flags | PARTIAL, {}
+            known = error if isinstance(error, OSError) else OSError(errno.EINVAL, str(error))
+            folder.faults.append((b"", fault(0, known, "read this directory")))
+        finally:
+            device = found.device if (found := await space) else spot.device
+        flags |= (0 if any(part.whole for part in spot.parts) else PARTIAL) | (0 if spot.entry else BARE)
+        flags |= MOUNT if spot.device not in (None, device) else 0
+        flags |= TWINS if self._is_source and has_twins(b"\0".join(rows)) else 0
+        ordered, pages = [rows[name] for name in sorted(rows)], []
+        for start in range(0, len(ordered), PAGE):
+            some = ordered[start : start + PAGE]
+            total.add([row.entry for row in some if not row.hidden], False)
+            pages.append(pack([row.entry for row in some], deflate=len(ordered) > PAGE))
+        entry = (spot.entry or _NO_ENTRY)._replace(name=b"")
+        summed = Folder(spot.path, entry, flags, *total.result(), total.counts, total.size, *folder[8:])
+        return Scan(summed, pages, [row.below._replace(device=device) for row in ordered if row.below])
+
+    def _stopped(self, spot: Spot) -> Spot:
+        """At a mount point, under --one-file-system."""
+        parts = [part._replace(whole=spot.path in self._picks[part.origin].opened) for part in spot.parts]
+        return spot._replace(parts=parts)
+
+    async def _describe_top(self, spot: Spot) -> Spot:
+        whole = [part for part in spot.parts if part.whole or not self._is_source]
+        info = await self._remote.stat(self._full((whole or spot.parts)[0], b""))
+        return spot._replace(entry=self._entry(b".", info, PLAIN) if whole else None)
+
+    async def _names(self, path: bytes, part: Part, folder: Folder) -> dict[bytes, Info]:
+        remote, full = self._remote, self._full(part, path)
+        if not part.whole:
+            picked = {name: remote.lstat(os.path.join(full, name)) for name in self._picks[part.origin].names[path]}
+            found = {}
+            for name, info in picked.items():
+                try:
+                    found[name] = await info
+                except OSError as error:
+                    self._failed(folder, name, error)
+            return found
+        if len(full) > _LONGEST:
+            raise OSError(errno.ENAMETOOLONG, "its path is too long for SFTP")
+        # OpenSSH lists a directory that may be read but not entered as empty, and would follow a symlink.
+        entered, itself = remote.lstat(os.path.join(full, b".")), remote.lstat(full)
+        found = await remote.list_directory(full)
+        if not found:
+            await entered
+        if not part.linked and not stat.S_ISDIR((await itself).mode):
+            raise OSError(errno.ENOTDIR, "something else has taken its place")
+        return found
+
+    def _failed(self, folder: Folder, name: bytes, error: OSError) -> None:
+        if self._is_source or error.errno != errno.ENOENT:
+            folder.faults.append((name, fault(0, error, "read")))
+
+    async def _entered(self, path: bytes, part: Part, names: dict[bytes, Info], folder: Folder) -> Filter:
+        """The filter in force in a directory. Its rule files may name others, so they are fetched in rounds."""
+        texts: dict[bytes, bytes | None] = {}
+        wanted: set[bytes] = set()
+
+        def read(name: bytes) -> bytes | None:
+            may_exist = (name in names or b"/" in name) if part.whole else self._reads_above
+            if may_exist and name not in texts:
+                wanted.add(name)
+            return texts.get(name)
+
+        async def fetch(name: bytes) -> None:
+            full, texts[name] = os.path.join(self._full(part, path), name), None
+            try:
+                if stat.S_ISREG((await self._remote.stat(full)).mode):  # opening a FIFO would hang the server
+                    texts[name] = await self._remote.read_file(full, _MOST_RULES)
+            except FileNotFoundError:
+                pass
+
+        while True:
+            inner = scopes.enter(part.filter, path, self._picks[part.origin].base, read)
+            if not wanted:
+                folder.rule_files.extend((name, text) for name, text in texts.items() if text is not None)
+                return inner
+            await all_of(map(fetch, wanted))
+            wanted.clear()
+
+    async def _list(self, spot: Spot, part: Part, folder: Folder, rows: dict[bytes, _Row]) -> int:
+        path, picks = spot.path, self._picks[part.origin]
+        real = self._remote.real_path(self._full(part, path)) if self._follows_some else None
+        names = await self._names(path, part, folder)
+        for name in list(filter(temps.is_temp, names)):
+            del names[name]
+            folder.temps.extend(() if self._is_source else [name])
+        if part.filter.merge_names:
+            part = part._replace(filter=await self._entered(path, part, names, folder))
+        if real:
+            part = part._replace(above=(*(() if path in picks.opened else part.above), await real))
+
+        async def describe(name: bytes) -> None:
+            try:
+                _merge(rows, await self._look_closer(spot, part, name, names[name]))
+            except OSError as error:
+                if not (part.filter and part.filter.hides(join(path, name), True, picks.base)):
+                    self._failed(folder, name, error)
+
+        rare = []
+        for name, info in names.items():
+            plain = stat.S_ISDIR(info.mode) or (stat.S_ISREG(info.mode) and not self._reading.checksum)
+            if plain and info.size >= 0:
+                _merge(rows, self._row(spot, part, name, info, PLAIN))
+            else:
+                rare.append(name)
+        for start in range(0, len(rare), PAGE):
+            await all_of(map(describe, rare[start : start + PAGE]))
+        if path in picks.named and part.whole:
+            return NAMED | (EMPTY if names.keys() <= {b"lost+found"} else 0)
+        return 0
+
+    async def _look_closer(self, spot: Spot, part: Part, name: bytes, info: Info) -> _Row | None:
+        """For an entry that takes more requests."""
+        path = join(spot.path, name)
+        full, extra, linked = self._full(part, path), PLAIN, False
+        if not stat.S_IFMT(info.mode) or info.size < 0:
+            info = await self._remote.lstat(full)
+            if not stat.S_IFMT(info.mode) or (info.size < 0 and stat.S_ISREG(info.mode)):
+                raise OSError(errno.ENOTSUP, "the server does not say what it is")
+        if stat.S_ISLNK(info.mode):
+            target = await self._remote.read_link(full)
+            if seen := await self._through(path, part, target):
+                info, linked = seen, True
+            else:
+                info, extra = info._replace(mode=stat.S_IFLNK | 0o777, size=len(target)), Extra(target=target)
+        row = self._row(spot, part, name, info, extra, linked)
+        if not row or row.hidden:
+            return row
+        if self._is_source and (stat.S_ISCHR(info.mode) or stat.S_ISBLK(info.mode)):
+            raise OSError(errno.ENOTSUP, "SFTP does not tell a device's number")
+        if self._reading.checksum and stat.S_ISREG(info.mode):
+            # A file that cannot be read gets a value that matches no other.
+            checksum = await or_none(self._hashing.checksum(full, info.size, self.hash_name)) or os.urandom(8)
+            return _Row(row.entry._replace(extra=row.entry.extra._replace(checksum=checksum)))
+        return row
+
+    async def _through(self, path: bytes, part: Part, target: bytes) -> Info | None:
+        """What a symlink leads to, if it is to be followed."""
+        reading, full = self._reading, self._full(part, path)
+        unsafe = reading.copy_unsafe_links and is_unsafe_link(split(path)[0], target)
+        always = reading.copy_links or unsafe or path in self._picks[part.origin].through
+        if not (self._is_source and (always or reading.copy_dirlinks)):
+            return None
+        real, seen = self._remote.real_path(full), await or_none(self._remote.stat(full))
+        if seen is None and always:
+            raise OSError(errno.EINVAL, "the symlink has no referent")
+        if seen is None or not stat.S_ISDIR(seen.mode):
+            return seen if always else None
+        if part.whole and reading.recursive and await real in part.above:
+            raise OSError(errno.ELOOP, "the symlink leads to a directory that holds it")
+        return seen
+
+    def _row(self, spot: Spot, part: Part, name: bytes, info: Info, extra: Extra, linked: bool = False) -> _Row | None:
+        path, picks, is_dir = join(spot.path, name), self._picks[part.origin], stat.S_ISDIR(info.mode)
+        entry = self._entry(name, info, extra._replace(origin=part.origin) if part.origin else extra)
+        implied = self._is_source and not part.whole and path not in picks.picked
+        filters = part.filter and (self._is_source or part.filter.symmetric) and not implied
+        if filters and part.filter.hides(path, is_dir, picks.base):
+            return None if self._is_source else _Row(entry, hidden=True)
+        if not is_dir:
+            return _Row(entry)
+        whole = path in picks.opened or (part.whole and self._reading.recursive) or not self._is_source
+        below = Spot(path, [part._replace(whole=whole, linked=linked)], entry, IMPLIED if implied else 0)
+        return _Row(Entry(name, stat.S_IFDIR, 0, 0, 0, 0), below=below)
+
+    def _entry(self, name: bytes, info: Info, extra: Extra) -> Entry:
+        mode = self._chmod.apply(info.mode) if self._chmod else info.mode
+        return Entry(name, mode, info.uid, info.gid, max(info.size, 0), info.mtime * SECOND, extra)
+
+
+def _merge(rows: dict[bytes, _Row], row: _Row | None) -> None:
+    """Where roots share a name, directories are merged, and else the first wins."""
+    if row and (first := rows.setdefault(row.entry.name, row)) is not row and row.below:
+        if first.below:
+            first.below.parts.extend(row.below.parts)
+        else:
+            rows[row.entry.name] = row

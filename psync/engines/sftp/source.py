@@ -1,0 +1,138 @@
+"""A source that is read over SFTP, so that what is sent is one version of each file."""
+
+import asyncio
+import errno
+import os
+import stat
+import time
+
+from psync.agent.coding import seal
+from psync.agent.entries import Entry
+from psync.agent.frames import Bytes
+from psync.agent.messages import UNSTEADY, Batch, Coding, Large, Notes, Setup, Stamp
+from psync.agent.reader import ATTEMPTS, KEPT_CHANGING, read_fault
+from psync.engines.ends import Spans, Walk
+from psync.engines.sftp import wire
+from psync.engines.sftp.accounts import read_accounts
+from psync.engines.sftp.end import SftpEnd
+from psync.engines.sftp.places import resolve
+from psync.engines.sftp.remote import Read, Remote, SharedHandles, all_of
+from psync.engines.sftp.scanner import SECOND
+from psync.engines.sftp.wire import Info
+from psync.errors import Exit, PsyncError
+
+_GROWTH = 8 << 20  # by how much the files of a batch may have grown since they were listed
+_RECENT = 3  # seconds
+
+
+def _version(info: Info) -> tuple[int, int]:
+    return info.size, info.mtime * SECOND
+
+
+def _stamp(infos: list[Info], complete: bool = True) -> Stamp:
+    """SFTP shows no change but one of size or mtime."""
+    steady = complete and len(set(map(_version, infos))) == 1
+    return Stamp(*_version(infos[-1]), "steady" if steady else "")
+
+
+def _seen(reads: list[Read]) -> list[Info]:
+    return [info for read in reads for info in (read.before, read.after)]
+
+
+class SftpSource(SftpEnd):
+    """It removes nothing: --remove-source-files is refused."""
+
+    def __init__(self, remote: Remote, setup: Setup) -> None:
+        super().__init__(remote, setup)
+        self._roots, self._lone = setup.roots or [], setup.lone
+        self._handles = SharedHandles(remote, wire.READING)
+        reading = setup.reading
+        follows = reading.copy_links or reading.copy_dirlinks or reading.copy_unsafe_links
+        self._stat = remote.stat if follows else remote.lstat
+
+    async def survey(self, login: str) -> None:
+        if self._setup.reading.one_file_system and not self._remote.offers(wire.STATVFS):
+            label = self._remote.session.label
+            raise PsyncError(Exit.UNSUPPORTED, f"{label} does not tell file systems apart over SFTP; leave out -x")
+        surveys = resolve(self._remote, self._setup), read_accounts(self._remote, login)
+        (picks, info), accounts = await asyncio.gather(*surveys)
+        self._roots, self._lone = info.roots, info.lone
+        self._found(picks, accounts, info, None)
+
+    @property
+    def source_walk(self) -> Walk:
+        return self._walk
+
+    def _path(self, directory: bytes, entry: Entry) -> bytes:
+        return os.path.join(self._roots[entry.extra.origin].base, directory, self._lone or entry.name)
+
+    async def _regular(self, path: bytes) -> Info:
+        """Asked before opening: a FIFO would hang the server, and a symlink lead outside the source."""
+        info = await self._stat(path)
+        if not stat.S_ISREG(info.mode):
+            raise OSError(errno.ENOENT, "it is no longer a regular file")
+        return info
+
+    async def _whole(self, path: bytes, size: int) -> tuple[bytes, Info] | Info:
+        """One version of a file; or its attributes alone, if it has grown past `size`."""
+        async with self._remote.reading(path) as handle:
+            for _ in range(ATTEMPTS):
+                before, data, after = await self._remote.read(handle, 0, size)
+                if before.size > size:
+                    return before
+                steady = _version(before) == _version(after) and len(data) == before.size
+                # Times are whole seconds, so a write in the present one does not show; a second reading does.
+                if steady and abs(time.time() - before.mtime) > _RECENT:
+                    return data, before
+                data = data[: before.size]
+                same = len(data) == before.size and (await self._remote.read(handle, 0, before.size)).data == data
+                if same and (steady or after.size > before.size):  # the latter is a live log
+                    return data, before
+        raise OSError(UNSTEADY, KEPT_CHANGING)
+
+    async def read(self, batch: Batch, coding: Coding) -> tuple[Notes, Bytes]:
+        notes, slack = Notes([], [], []), _GROWTH
+
+        async def one(at: int, directory: bytes, entry: Entry) -> bytes:
+            nonlocal slack
+            path, allowed = self._path(directory, entry), entry.size
+            try:
+                found: tuple[bytes, Info] | Info = await self._regular(path)
+                for _ in range(ATTEMPTS):
+                    if not isinstance(found, Info) or found.size - allowed > slack:
+                        break
+                    if found.size > allowed:  # with some room, for a log that goes on growing
+                        more = min(found.size - allowed + (64 << 10), slack)
+                        allowed, slack = allowed + more, slack - more
+                    found = await self._whole(path, allowed)
+            except OSError as error:
+                notes.faults.append(read_fault(at, error))
+                return b""
+            if isinstance(found, Info):
+                notes.outgrown.append((at, *_version(found)))
+                return b""
+            if _version(found[1]) != (entry.size, entry.mtime):
+                notes.amended.append((at, *_version(found[1])))
+            return found[0]
+
+        data = b"".join(await all_of(one(*item) for item in batch.items()))
+        return notes, b"".join(seal(data, coding))
+
+    async def stamp(self, file: Large) -> Stamp:
+        return _stamp([await self._regular(self._path(file.directory, file.entry))])
+
+    async def extents(self, file: Large) -> tuple[Stamp, Spans]:
+        return await self.stamp(file), [(0, file.entry.size)]
+
+    async def read_spans(self, file: Large, spans: Spans, coding: Coding) -> tuple[Stamp, Bytes]:
+        async with self._handles.of(self._path(file.directory, file.entry), file.token) as handle:
+            reads = await all_of(self._remote.read(handle, *span) for span in spans)
+        pairs = list(zip(reads, spans, strict=True))
+        complete = all(len(read.data) == length for read, (_, length) in pairs)
+        data = b"".join([read.data.ljust(length, b"\0") for read, (_, length) in pairs])
+        return _stamp(_seen(reads), complete), b"".join(seal(data, coding))
+
+    async def source_hashes(self, file: Large, spans: Spans, hash_name: str) -> tuple[Stamp, bytes]:
+        async with self._handles.of(self._path(file.directory, file.entry), file.token) as handle:
+            reads = await self._hashing.spans(handle, spans, hash_name)
+        return _stamp(_seen(reads)) if reads else await self.stamp(file), b"".join([read.data for read in reads])
