@@ -57,7 +57,7 @@ class Fleet:
         if not hosts or not all(host.can_log_in_again and not host.shares_connection for host in hosts):
             self.most_connections = 1
         # A password may not do twice, and eight refusals at once would get this address banned.
-        self._wary = False
+        self._wary = any(host.used_password for host in hosts)
         self._route = opened.route
         self._timeout = options.timeout
         self._cap = options.max_connections

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -35,6 +36,7 @@ class Pool:
         self.coding: Coding = opened.coding
         self.rtt = 0.0
         self.remaining = 0  # about how much weight has yet to cross
+        self.doubtful: Callable[[], int] = lambda: 0  # bytes of the plan that the destination probably has already
         self.comparing = True
         self.delivered = 0  # weight that has crossed
         self.content = self.wire = 0  # bytes of content that have crossed, and what they took on the wire

@@ -37,11 +37,12 @@ class Steering:
     def nudge(self) -> None:
         """Take note of the work in sight. Every round trip by which the logins start sooner is one gained."""
         pool, ledger = self._pool, self._ledger
-        listed = ledger.bytes_total + PER_ENTRY * ledger.files_total - self._done_before
-        self._total = max(self._total, self._plan.expected, listed)
-        pool.comparing = not self._plan.complete.is_set()
+        listed = ledger.bytes_total + PER_ENTRY * ledger.files_total - self._done_before - pool.doubtful() * 127 // 128
         done = ledger.bytes_done + PER_ENTRY * ledger.files_done - self._done_before
-        pool.remaining = max((self._total if pool.comparing else listed) - max(done, pool.delivered), 0)
+        matched = max(done - pool.delivered, 0)
+        self._total = max(self._total, self._plan.expected, listed - matched)
+        pool.comparing = not self._plan.complete.is_set()
+        pool.remaining = max((self._total if pool.comparing else listed - matched) - pool.delivered, 0)
         if self._facts and not self._options.dry_run:
             # The state folder is opened only for a job that can use what it holds.
             if not self._controller and (self._total >= SMALL_JOB or self._facts.fixed_lanes or pool.is_saturated):
