@@ -1,16 +1,18 @@
 """Sending one large file in spans over every lane: resumed where it can be, and one version of it or none."""
 
 import asyncio
+import errno
 from collections.abc import Callable
 
 from psync.agent import temps
 from psync.agent.coding import HASH_SIZE
 from psync.agent.content import BLOCK, unpack_spans
 from psync.agent.entries import Entry, join
-from psync.agent.messages import UNSTEADY, Begun, Fault, Large, Stamp
+from psync.agent.messages import FENCED, UNSTEADY, Begun, Fault, Large, Stamp
 from psync.agent.reader import ATTEMPTS, KEPT_CHANGING
 from psync.coordinator import spans, tasks
 from psync.coordinator.context import Context
+from psync.coordinator.delta import Delta
 from psync.coordinator.tasks import task
 from psync.engines.ends import SourceError, Spans
 
@@ -23,11 +25,24 @@ class Changed(Exception):
 
 
 class LargeFile:
-    """`handed_out(size)` hears of bytes that no longer wait for a lane."""
+    """`handed_out(size)` hears of bytes that no longer wait for a lane, or, if negative, wait again.
+
+    `bases` are paths of files at the destination that may share content with this one, and `settled(size)` hears of
+    bytes that were found there or given up.
+    """
 
     def __init__(
-        self, context: Context, directory: bytes, entry: Entry, earlier: list[bytes], handed_out: Callable[[int], None]
+        self,
+        context: Context,
+        directory: bytes,
+        entry: Entry,
+        earlier: list[bytes],
+        handed_out: Callable[[int], int],
+        bases: list[bytes],
+        settled: Callable[[int], None],
     ) -> None:
+        self._bases, self._settled = bases, settled
+        self._doubtful = entry.size if bases else 0
         self.file = Large(directory, entry, temps.new_token())
         self.literal = 0
         self._context, self._pool = context, context.pool
@@ -54,7 +69,13 @@ class LargeFile:
                 self._strict, self._steady = attempt == 0, True
                 try:
                     await self._attempt()
-                except Changed:
+                    faults = await self._pool.submit(task(tasks.commit, self.file))
+                    if attempt < ATTEMPTS and any(fault.code in (FENCED, errno.ENOENT) for fault in faults):
+                        raise Changed
+                except (Changed, OSError) as error:
+                    # A partial file that was removed, or committed by a lane that then died, is made again.
+                    if isinstance(error, OSError) and (error.errno != FENCED or attempt == ATTEMPTS):
+                        raise
                     self._earlier.append(self.temp)
                     self._stamp = await self._pool.submit(task(tasks.stamp, self.file))
                     entry = self.file.entry._replace(size=self._stamp.size, mtime=self._stamp.mtime)
@@ -62,11 +83,11 @@ class LargeFile:
                         self.file if attempt == ATTEMPTS else Large(self.file.directory, entry, temps.new_token())
                     )
                     continue
-                faults = await self._pool.submit(task(tasks.commit, self.file))
                 self._context.manifest.forget(self._path)
                 return faults
             raise SourceError(UNSTEADY, KEPT_CHANGING)
         finally:
+            self._settle(self._doubtful)
             self._context.ledger.bytes_done -= self._counted  # the caller counts the file as a whole
 
     async def _attempt(self) -> None:
@@ -99,11 +120,38 @@ class LargeFile:
 
     async def _reuse(self, begun: Begun, missing: Spans) -> Spans:
         """The spans that are still missing after taking what the destination has elsewhere."""
+        if not (self._bases and missing):
+            return missing
+
+        def landed(stamp: Stamp, some: Spans) -> None:
+            self.saw(stamp)
+            self._progress(spans.total(some))
+            self._settle(spans.total(some))
+            self._context.manifest.add(self._path, self._version, some)
+
+        size = self.file.entry.size
+        # Comparing leaves the link idle, so a few more files may begin.
+        lent = self._handed_out(size - min(size // 16, self._pool.capacity))
+        for basis in self._bases:
+            delta, before = Delta(self._context, self.file, basis, landed), missing
+            if basis == self._path:
+                missing = await delta.shifted(await delta.in_place(missing, begun.basis_size), begun.basis_size)
+            elif (missing := await delta.in_place(missing, size)) != before:
+                missing = await delta.shifted(missing, size)
+        self._handed_out(-lent)
+        self._settle(self._doubtful)
         return missing
+
+    def _settle(self, size: int) -> None:
+        if size := min(size, self._doubtful):
+            self._doubtful -= size
+            self._settled(size)
 
     def _worth_checking(self, held: Spans) -> Spans:
         """Some file systems report no holes, and hashing all of a barely begun file would cost more than it saves."""
         sent = self._context.manifest.sent(self._path, self._version) if held else []
+        if self._context.options.inplace and self._context.options.whole_file and not sent:
+            return []
         return spans.within(held, [(0, max(map(sum, sent)) + _AHEAD_OF_MANIFEST)]) if sent else held
 
     @property
@@ -165,7 +213,9 @@ class LargeFile:
     async def _send(self, missing: Spans) -> None:
         self._handed_out(self.file.entry.size - spans.total(missing))
         # A span that is written twice must hold the same bytes both times, and never land in a real file.
-        repeatable = self._strict and not self._context.options.inplace
+        repeatable = (
+            self._strict and self._context.opened.lane.dest.abilities.fenced and not self._context.options.inplace
+        )
         only = self._stamp if self._strict else None
 
         async def record(some: Spans, size: int, sending: asyncio.Future[Stamp]) -> None:
@@ -183,6 +233,10 @@ class LargeFile:
         await self.each(missing, lambda: self._pool.piece, start)
 
     async def _check_only_grew(self, needed: Spans) -> None:
-        now = await self._pool.submit(task(tasks.stamp, self.file))
+        if self._context.options.sparse:  # a hole may have been filled meanwhile
+            now, data = await self._pool.submit(task(tasks.extents, self.file))
+            needed = spans.within([(0, self.file.entry.size)], spans.union(needed + data))
+        else:
+            now = await self._pool.submit(task(tasks.stamp, self.file))
         if now.size <= self._stamp.size or await self.matching(needed) != needed:
             raise Changed

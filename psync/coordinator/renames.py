@@ -1,22 +1,102 @@
-"""Files that only the destination has, which may be new files of the source under their old names."""
+"""Files that only the destination has, which may be new files of the source under their old names.
 
+Names, sizes and times only nominate a candidate: the agents compare the content. The table spills to disk.
+"""
+
+import contextlib
+import sqlite3
+import stat
+from collections.abc import Iterator
+
+from psync.agent.entries import Entry, join, split
 from psync.agent.messages import Folder
+from psync.coordinator.compare import pair_up
 from psync.coordinator.march import Pair
+from psync.coordinator.worth import LEAST_EDITED, is_possible
 from psync.engines.opening import Opened
 from psync.options import Options
+
+LEAST_MOVED = 256  # a smaller file costs less to send than to ask about
+_DISTINCTIVE = 1 << 20  # from here on, an equal size alone is worth a look
+_MOST_CANDIDATES = 3
+_BUDGET = 100_000  # entries to list in directories that only the destination has, where nothing is deleted
+_FOLDER_COST = 10  # entries
+_SCHEMA = """
+CREATE TABLE files (size INTEGER, name BLOB, folder BLOB, time INTEGER, directory BLOB);
+CREATE INDEX by_name ON files (size, name, folder);
+CREATE INDEX by_time ON files (size, time)
+"""
+_GUESSES = [  # best first
+    "name = :name AND folder = :folder",
+    "time = :time",
+    "name = :name",
+    "time = :time - :time % 1000000000",
+    f":size >= {_DISTINCTIVE}",
+]
+
+
+def _fields(directory: bytes, entry: Entry) -> dict[str, bytes | int]:
+    time = entry.mtime if abs(entry.mtime) < 1 << 63 else 0
+    return {"size": entry.size, "name": entry.name, "folder": split(directory)[1], "time": time, "directory": directory}
 
 
 class Leftovers:
     def __init__(self, options: Options, opened: Opened) -> None:
-        self._options = options
-        self._opened = opened
+        self._possible = is_possible(options, opened)
+        early = options.delete in ("before", "during")
+        self.is_wanted = self._possible and opened.dest.exists and not (early or opened.dest.name or options.existing)
+        self.size = 0  # bytes in the table
+        self.edited = 0  # bytes of old versions that are about to be the basis of a delta
+        self.has_folders = False  # some directory is the destination's alone
+        self._budget = _BUDGET
+        self._table: sqlite3.Connection | None = None
 
     def wants(self, folder: Folder) -> bool:
         """Whether to look into a directory that only the destination has, though nothing is to be deleted."""
-        return False
+        cost = sum(folder.counts) + _FOLDER_COST
+        if not self.is_wanted or cost > self._budget:
+            return False
+        self._budget -= cost
+        return True
 
     def note(self, pair: Pair) -> None:
         """Called with each pair whose listings were fetched."""
+        if not pair.path and not (pair.dest and any(pair.dest.counts)):
+            self.is_wanted = False  # a first copy
+        if self._possible and pair.dest_pages:
+            with contextlib.suppress(sqlite3.Error):  # without room for the table, files are sent
+                for old in self._extras(pair):
+                    if self._table is None:
+                        self._table = sqlite3.connect("")
+                        self._table.executescript(_SCHEMA)
+                    insert = "INSERT INTO files VALUES (:size, :name, :folder, :time, :directory)"
+                    self._table.execute(insert, _fields(pair.path, old))
+                    self.size += old.size
+
+    def _extras(self, pair: Pair) -> Iterator[Entry]:
+        for entry, old in pair_up(pair.source_pages, pair.dest_pages):
+            if old is None:
+                continue
+            if entry is None:
+                self.has_folders |= stat.S_ISDIR(old.mode)
+                if self.is_wanted and stat.S_ISREG(old.mode) and old.size >= LEAST_MOVED:
+                    yield old
+            elif entry.size >= LEAST_EDITED and (entry.size, entry.mtime) != (old.size, old.mtime):
+                self.edited += min(entry.size, old.size)
+
+    def candidates(self, directory: bytes, entry: Entry) -> list[bytes]:
+        """Paths of files that may have the content of a new one, likeliest first."""
+        paths: dict[bytes, None] = {}
+        with contextlib.suppress(sqlite3.Error):
+            if self._table and self._table.execute("SELECT 1 FROM files WHERE size = ?", (entry.size,)).fetchone():
+                fields = _fields(directory, entry)
+                for guess in _GUESSES:
+                    # The condition on the size alone is constant, so no guess scans the table.
+                    query = f"SELECT directory, name FROM files WHERE size = :size AND {guess} LIMIT {_MOST_CANDIDATES}"
+                    paths.update((join(*row), None) for row in self._table.execute(query, fields))
+        return list(paths)[:_MOST_CANDIDATES]
 
     def close(self) -> None:
         """Called at the end of the pass."""
+        if self._table:
+            self._table.close()

@@ -69,3 +69,13 @@ class Cutter:
             taken.append((start, min(length, size)))
             size -= length
         return taken
+
+
+def pieces(spans: Spans, size: int) -> list[Spans]:
+    cutter = Cutter(spans)
+    return list(iter(lambda: cutter.take(size), []))
+
+
+def widened(spans: Spans, margin: int, size: int) -> Spans:
+    """With a margin on both sides of each, within a file of that size."""
+    return within(union((start - margin, length + 2 * margin) for start, length in spans), [(0, size)])

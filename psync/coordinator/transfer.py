@@ -3,19 +3,21 @@
 import asyncio
 import stat
 from collections.abc import Coroutine, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from psync.agent import temps
 from psync.agent.entries import Entry, holds, join
 from psync.agent.messages import UNSTEADY, Batch, Fault, Large, Match
 from psync.agent.reader import KEPT_CHANGING
-from psync.coordinator import tasks
+from psync.coordinator import delta_tasks, tasks
 from psync.coordinator.compare import Comparer
 from psync.coordinator.context import Context
 from psync.coordinator.large import LargeFile
 from psync.coordinator.ledger import was_made
 from psync.coordinator.plan import Chunk, Kind
+from psync.coordinator.reuse import Reuse, Sorted
 from psync.coordinator.spool import Spool
 from psync.coordinator.tasks import PER_ENTRY, Task, task
 from psync.engines.ends import SourceError
@@ -62,7 +64,8 @@ class Transfer:
         )
         self._comparer = comparer
         self._in_spans = context.opened.lane.source.abilities.spans and context.opened.lane.dest.abilities.spans
-        self._loads: dict[Kind, Load] = {}
+        self._reuse = Reuse(context)
+        self._loads: dict[str, Load] = {}  # by kind, or by way of sending
         self._again: Spool[Chunk] = Spool()  # entries that turned out to need something else
         self._running: set[asyncio.Future[None]] = set()
         self._failure: BaseException | None = None
@@ -71,11 +74,17 @@ class Transfer:
 
     async def run(self, work: Spool[Chunk]) -> None:
         waiting: asyncio.Future[bool] | None = None
+        reuse = self._reuse
+        measuring = asyncio.ensure_future(reuse.worth.measure())
         try:
             while True:
                 self._raise_failure()
                 if self._again or work:
-                    await self._take((self._again or work).take())
+                    for chunk in reuse.sort((self._again or work).take()):
+                        await self._take(chunk)
+                elif reuse.held and not reuse.patience:
+                    for chunk in reuse.release():
+                        await self._take(chunk)
                 elif self._loads:
                     await self._pool.room()
                     if not (self._again or work):  # else the batch can still fill up
@@ -87,12 +96,15 @@ class Transfer:
                     waiting = waiting if waiting and not waiting.done() else asyncio.ensure_future(work.wait())
                     if not self._plan.complete.is_set():
                         waiting.add_done_callback(lambda _: self._eased.set())
+                    if reuse.held:
+                        asyncio.get_running_loop().call_later(reuse.patience + 0.001, self._eased.set)
                     await self._eased.wait()
         finally:
-            for running in (*self._running, waiting):
+            for running in (*self._running, waiting, measuring):
                 if running:
                     running.cancel()
             self._again.close()
+            reuse.held.close()
 
     def _raise_failure(self) -> None:
         if self._failure:
@@ -122,16 +134,17 @@ class Transfer:
             return
         moves, piece = chunk.kind == "send", self._pool.piece
         largest = self._pool.largest_whole if moves and self._in_spans else 1 << 63
-        load, part = self._loads.get(chunk.kind), None
+        way = chunk.way if isinstance(chunk, Sorted) else chunk.kind
+        load, part = self._loads.get(way), None
         for entry, diff in zip(chunk.entries, chunk.diffs, strict=True):
             size = entry.size if moves else 0
             if size > largest:
-                await self._admit(_like(chunk, "send", [entry], [diff]))
+                await self._admit(replace(chunk, entries=[entry], diffs=[diff]))
                 continue
             if load is None:
-                load = self._loads[chunk.kind] = Load()
+                load = self._loads[way] = Load()
             if part is None:
-                load.chunks.append(part := _like(chunk, chunk.kind, [], []))
+                load.chunks.append(part := replace(chunk, entries=[], diffs=[]))
             part.entries.append(entry)
             part.diffs.append(diff)
             load.count += 1
@@ -144,15 +157,25 @@ class Transfer:
                     await self._ease()
                 await self._pool.room()
                 self._raise_failure()
-                self._submit(chunk.kind)
+                self._submit(way)
                 load = part = None
 
-    def _submit(self, kind: Kind) -> None:
+    def _submit(self, kind: str) -> None:
         load = self._loads.pop(kind)
         batch = load.batch()
         self._uncommitted += load.count
         if kind == "send":
             self._start(self._sent(load, batch, self._launch(task(tasks.send, batch, self._pool.coding), load)))
+        elif kind == "patch":
+            load.weight //= 2
+            self._start(
+                self._rebuilt(load, batch, self._launch(task(delta_tasks.patch, batch, self._pool.coding), load))
+            )
+        elif kind == "recover":
+            load.weight, load.size = load.weight // 16, 0
+            bases = [chunk.bases_of(entry) for chunk, entry, _ in load.items() if isinstance(chunk, Sorted)]
+            recovering = task(delta_tasks.recover, batch, bases, self._pool.coding)
+            self._start(self._rebuilt(load, batch, self._launch(recovering, load)))
         elif kind == "adopt":
             self._start(self._adopted(load, batch, self._launch(task(tasks.adopt, batch, self._match()), load)))
         else:
@@ -230,6 +253,20 @@ class Transfer:
         if self._options.delay_updates:
             self.staged.put((batch._replace(token=token), made), load.count)
 
+    async def _rebuilt(self, load: Load, batch: Batch, rebuilding: asyncio.Future[delta_tasks.Rebuilt]) -> None:
+        rebuilt = await rebuilding
+        missed = set(rebuilt.missed)
+        for at, (chunk, entry, diff) in enumerate(load.items()):
+            assert isinstance(chunk, Sorted)
+            self._reuse.settle(chunk.way, entry.size)
+            if at in missed:
+                self._again.put(Sorted.empty(chunk, "send").add(entry, diff))
+        made = self._settle(load, rebuilt.faults, missed, {})
+        matched = sum(rebuilt.matched[at] for at in made)
+        self._ledger.moved(-matched, matched)
+        if self._options.delay_updates:
+            self.staged.put((batch._replace(token=rebuilt.token), made), load.count)
+
     async def _adopted(self, load: Load, batch: Batch, adopting: asyncio.Future[Any]) -> None:
         results, faults, token = await adopting
         found, failed = {result.at: result for result in results}, {fault.at: fault for fault in faults}
@@ -269,13 +306,16 @@ class Transfer:
     async def _send_large(self, chunk: Chunk) -> None:
         path, unsent = join(chunk.directory, chunk.entries[0].name), chunk.entries[0].size
 
-        def handed_out(size: int) -> None:
+        def handed_out(size: int) -> int:
             nonlocal unsent
             size = min(size, unsent)
             unsent, self._unsent = unsent - size, self._unsent - size
             self._eased.set()
+            return size
 
-        large = LargeFile(self._context, chunk.directory, chunk.entries[0], chunk.temps, handed_out)
+        way, bases = (chunk.way, chunk.bases_of(chunk.entries[0])) if isinstance(chunk, Sorted) else ("send", [])
+        settled = partial(self._reuse.settle, way)
+        large = LargeFile(self._context, chunk.directory, chunk.entries[0], chunk.temps, handed_out, bases, settled)
         faults = [Fault(0, 0, "")]
         try:
             faults = await large.send()

@@ -1,0 +1,90 @@
+"""The source's half of a delta: hashes, signatures and searches. The other half is patcher.py."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Callable, TypeVar
+
+from . import content, matching
+from .coding import MAX_DATA, hasher, seal
+from .entries import Entry, numbers
+from .matching import Signature
+from .messages import Batch, Coding, Large, Sealed, Stamp
+from .reader import Outgrown, Reader
+
+T = TypeVar("T")
+
+
+class Differ:
+    NEEDS = ("reader",)
+    REQUESTS = ("hash_copies", "sign", "search", "hash_files", "encode")
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def _visit(self, file: Large, spans: list[tuple[int, int]], use: Callable[[matching.Read], T]) -> tuple[Stamp, T]:
+        results = []
+
+        def keep(fd: int) -> bool:
+            results.append(use(partial(content.read_at, fd)))
+            return True
+
+        return self._reader.visit(file, spans, keep), results[0]
+
+    def hash_copies(
+        self, file: Large, copies: list[tuple[int, int, int]], block: int, hash_name: str
+    ) -> tuple[Stamp, bytes]:
+        """The hash that each block of the copies must have."""
+        matching.check_copies(copies, file.entry.size)
+        digest, blocks = hasher(hash_name), matching.cut_up(copies, block)
+        spans = [(new, length) for new, _, length in copies]
+        return self._visit(file, spans, lambda read: b"".join([digest(read(new, size)) for new, _, size in blocks]))
+
+    def sign(self, file: Large, starts: bytes, block: int, hash_name: str) -> bytes:
+        digest = hasher(hash_name)
+        return self._visit(file, [], lambda read: matching.sign(read, numbers(starts), block, digest).marks)[1]
+
+    def search(self, file: Large, signature: Signature, spans: list[tuple[int, int]], hash_name: str) -> bytes:
+        digest = hasher(hash_name)
+        found = self._visit(file, [], lambda read: matching.Search(signature, read, digest).run(spans))[1]
+        return content.pack_spans(found)
+
+    def _as_listed(self, directory: bytes, entry: Entry) -> bytes | None:
+        """None for a file that has changed or cannot be read: sending it whole will deal with that."""
+        try:
+            fd, info = self._reader.open(directory, entry)
+            try:
+                data, info = self._reader.whole(fd, info, min(entry.size, MAX_DATA))
+            finally:
+                os.close(fd)
+        except (OSError, Outgrown):
+            return None
+        return data if (len(data), info.st_mtime_ns) == (entry.size, entry.mtime) else None
+
+    def hash_files(self, batch: Batch, hash_name: str) -> list[bytes]:
+        digest = hasher(hash_name)
+        files = (self._as_listed(directory, entry) for _, directory, entry in batch.items())
+        return [b"" if data is None else digest(data) for data in files]
+
+    def encode(self, batch: Batch, signatures: list[Signature], coding: Coding) -> Sealed:
+        """Each file's hash and its copies from the old version; the rest of its bytes follow in the body."""
+        content.checked_size([(0, entry.size) for _, _, entry in batch.items()], MAX_DATA)
+        digest = hasher(coding.hash)
+        recipes: list[tuple[bytes, list[matching.Copy]]] = []
+        literal: list[bytes] = []
+
+        def read(start: int, length: int) -> bytes:
+            return (data or b"")[start : start + length]
+
+        for (_, directory, entry), signature in zip(batch.items(), signatures):
+            data = self._as_listed(directory, entry)
+            if data is None:
+                recipes.append((b"", []))
+                continue
+            starts = numbers(signature.starts)
+            found = matching.Search(signature, read, digest).run([(0, len(data))])
+            copies = matching.copies_of([(place, starts[index]) for index, place in found], signature.block)
+            recipes.append((digest(data), copies))
+            literal += [read(*gap) for gap in matching.gaps(copies, len(data))]
+        return Sealed(recipes, seal(b"".join(literal), coding))

@@ -1,0 +1,133 @@
+"""The destination's half of a delta: making a file from a basis, which is any file that it already has.
+
+A basis may change at any time, so the bytes that are written are the very ones that were checked against the
+source's hash. One that is gone or cannot be read simply matches nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Iterator, NamedTuple
+
+from . import content, matching, system
+from .coding import HASH_SIZE, MAX_DATA, Hash, hasher, unseal
+from .committer import Committer
+from .entries import Entry, check_path, join, numbers, split
+from .frames import Bytes, ProtocolError
+from .matching import Signature
+from .messages import Batch, Coding, Large
+from .partials import Partials
+from .reader import BULKY
+from .target import Target
+from .writer import Reply, Writer
+
+
+class Recipe(NamedTuple):
+    """How to make a small file."""
+
+    hash: bytes  # empty if it is not to be made
+    copies: list[tuple[int, int, int]]
+    bases: list[bytes]  # paths to try in turn
+
+
+class Patcher:
+    NEEDS = ("target", "partials", "writer", "committer")
+    REQUESTS = ("copy_blocks", "sign", "search", "sign_files", "rebuild")
+
+    def __init__(self, target: Target, partials: Partials, writer: Writer, committer: Committer) -> None:
+        self._target = target
+        self._partials = partials
+        self._writer = writer
+        self._committer = committer
+
+    @contextlib.contextmanager
+    def _basis(self, path: bytes) -> Iterator[tuple[matching.Read, int]]:
+        """A way to read it, and its size."""
+        check_path(path)
+        fd = self._partials.open_basis(*split(path))
+
+        def read(start: int, length: int) -> bytes:
+            try:
+                return b"" if fd is None else content.read_at(fd, start, length)
+            except OSError:
+                return b""
+
+        try:
+            yield read, 0 if fd is None else os.fstat(fd).st_size
+        finally:
+            if fd is not None:
+                os.close(fd)
+
+    def copy_blocks(
+        self, file: Large, basis: bytes, copies: list[tuple[int, int, int]], block: int, hash_name: str, hashes: bytes
+    ) -> bytes:
+        """Copy into the partial file each block that has the hash given for it. Returns a 1 for each, else a 0."""
+        matching.check_copies(copies, file.entry.size)
+        digest, copied = hasher(hash_name), bytearray()
+        put = content.write_sparse if file.fresh and self._target.writing.sparse else content.write_at
+        with self._basis(basis) as (read, _), self._partials.opened(file) as fd:
+            for at, (new, old, length) in zip(range(0, len(hashes), HASH_SIZE), matching.cut_up(copies, block)):
+                data = read(old, length)
+                copied.append(len(data) == length and digest(data) == hashes[at : at + HASH_SIZE])
+                if copied[-1]:
+                    put(fd, new, data)
+            if file.entry.size >= BULKY and copies:  # start writing to disk, so that the commit has little to wait for
+                system.uncache(fd, copies[0][0], copies[-1][0] + copies[-1][2] - copies[0][0])
+        return bytes(copied)
+
+    def sign(self, basis: bytes, starts: bytes, block: int, hash_name: str) -> bytes:
+        with self._basis(basis) as (read, _):
+            return matching.sign(read, numbers(starts), block, hasher(hash_name)).marks
+
+    def search(self, basis: bytes, signature: Signature, spans: list[tuple[int, int]], hash_name: str) -> bytes:
+        with self._basis(basis) as (read, _):
+            return content.pack_spans(matching.Search(signature, read, hasher(hash_name)).run(spans))
+
+    def sign_files(self, batch: Batch, hash_name: str) -> list[Signature]:
+        """Of the old version of each file."""
+        signatures = []
+        for _, directory, entry in batch.items():
+            with self._basis(join(directory, entry.name)) as (read, size):
+                block = matching.block_size(entry.size)
+                starts = matching.block_starts([(0, min(size, 4 * entry.size))], block)
+                signatures.append(matching.sign(read, starts, block, hasher(hash_name)))
+        return signatures
+
+    def rebuild(self, batch: Batch, recipes: list[Recipe], coding: Coding, body: Bytes, reply: Reply) -> list[int]:
+        """Write the files that come out with the right hash. Returns the places of the others."""
+        items, literal, digest = list(batch.items()), unseal(body, coding) if body else b"", hasher(coding.hash)
+        if len(recipes) != len(items) or any(entry.size > MAX_DATA for _, _, entry in items):
+            raise ProtocolError("recipes that differ from their listing")
+        ticket, pattern = self._writer.begin(batch, reply)
+        writing, missed, used = self._target.writing, [], 0
+        put = content.write_sparse if writing.sparse and not writing.inplace else content.write_at
+
+        def fill(fd: int) -> Entry:
+            put(fd, 0, data or b"")
+            return entry
+
+        for (at, directory, entry), recipe in zip(items, recipes):
+            matching.check_copies(recipe.copies, entry.size)
+            between = []
+            for _, length in matching.gaps(recipe.copies, entry.size) if recipe.hash else ():
+                between.append(literal[used : used + length])
+                used += length
+            data = self._assemble(recipe, between, digest) if recipe.hash else None
+            if data is None or len(data) != entry.size:
+                missed.append(at)
+            else:
+                self._writer.store(ticket, pattern % at, at, directory, entry, fill)
+        self._committer.add(ticket)
+        return missed
+
+    def _assemble(self, recipe: Recipe, between: list[memoryview | bytes], digest: Hash) -> bytes | None:
+        for basis in recipe.bases:
+            parts = between[:1]
+            with self._basis(basis) as (read, _):
+                for (_, old, length), after in zip(recipe.copies, between[1:]):
+                    parts += read(old, length), after
+            data = b"".join(parts)
+            if digest(data) == recipe.hash:
+                return data
+        return None
