@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import stat
-import struct
 import time
+from typing import Callable, List, Tuple
 
+from .acls import ACCESS_ACL, ACL_OWNING_GROUP, with_mode
+from .acls import ACL_ENTRY as ACL_ENTRY
+from .acls import ACL_GROUP as ACL_GROUP
+from .acls import ACL_USER as ACL_USER
+from .acls import ACLS as ACLS
+from .acls import acl_entries as acl_entries
+from .content import extents
 from .entries import LEAVE, PERMISSIONS, UMASKED, Entry
 from .filters import Filter
-from .messages import UNSUPPORTED, Setup
+from .handles import READ
+from .messages import UNMAKABLE, UNSUPPORTED, Setup
 
-ACCESS_ACL, DEFAULT_ACL = ACLS = b"system.posix_acl_access", b"system.posix_acl_default"
-ACL_USER, ACL_GROUP = 2, 8
-ACL_ENTRY = struct.Struct("<HHI")  # tag, permissions, id; after a four-byte version
+_CAPABILITIES = b"security.capability"
+_SMALLEST_SPARSE = 1 << 20
+# What a file system, a user namespace or an NFS server that squashes root answers when it cannot keep an owner.
+_NO_OWNERS = (errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+Xattrs = List[Tuple[bytes, bytes]]
 
 
-def acl_entries(acl: bytes) -> list[tuple[int, int, int]]:
-    return list(ACL_ENTRY.iter_unpack(acl[4 : len(acl) - (len(acl) - 4) % ACL_ENTRY.size]))
-
-
-def _path(directory: int, name: bytes) -> bytes:
+def path_at(directory: int, name: bytes) -> bytes:
     """The xattr calls take no directory handle."""
     return b"/proc/self/fd/%d/%s" % (directory, name)
+
+
+def xattr_names(path: bytes | int, follow: bool) -> list[bytes]:
+    try:
+        return sorted(map(os.fsencode, os.listxattr(path, follow_symlinks=follow)))
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return []
+
+
+def _report(lacks: list[str]) -> None:
+    if lacks:
+        raise OSError(UNSUPPORTED, " or ".join(sorted(set(lacks))))
 
 
 class Attributes:
@@ -31,7 +52,9 @@ class Attributes:
 
     def __init__(self, setup: Setup) -> None:
         self.privileged = os.geteuid() == 0
-        self.detailed = setup.acls or setup.xattrs  # whether `describe` adds anything to lstat
+        self._has_xattrs = setup.acls or setup.xattrs
+        self._has_holes = setup.writing.sparse and setup.reading.checksum
+        self.detailed = self._has_xattrs or self._has_holes  # whether `describe` adds anything to lstat
         self._setup = setup
         self._filter = Filter(setup.reading.rules)
         writing = setup.writing
@@ -42,87 +65,143 @@ class Attributes:
             return self._setup.acls
         if not self._setup.xattrs or name.startswith((b"system.", b"user.rsync.%")):
             return False
-        return (self.privileged or name.startswith(b"user.")) and not self._filter.skips_xattr(name)
+        # Security labels are put there by the system, and an ordinary user has no say in them.
+        is_label = name.startswith(b"security.") and name != _CAPABILITIES
+        return (self.privileged or not is_label) and not self._filter.skips_xattr(name)
 
-    def _xattrs(self, path: bytes | int, follow: bool) -> list[tuple[bytes, bytes]]:
-        try:
-            names = sorted(map(os.fsencode, os.listxattr(path, follow_symlinks=follow)))
-        except OSError as error:
-            if error.errno != errno.ENOTSUP:
-                raise
-            return []
-        return [(name, os.getxattr(path, name, follow_symlinks=follow)) for name in names if self._keeps(name)]
+    def _xattrs(self, path: bytes | int, follow: bool) -> Xattrs:
+        names = filter(self._keeps, xattr_names(path, follow)) if self._has_xattrs else ()
+        return [(name, os.getxattr(path, name, follow_symlinks=follow)) for name in names]
 
     def describe(self, directory: int, entry: Entry, follow: bool = False) -> Entry:
         """An entry from lstat, with the rest of what the flags keep."""
-        xattrs = self._xattrs(_path(directory, entry.name), follow)
+        found = self._xattrs(path_at(directory, entry.name), follow)
+        xattrs = [(name, with_mode(value, 0) if name == ACCESS_ACL else value) for name, value in found]
+        return self._described(directory, entry, follow, xattrs)
+
+    def _described(self, directory: int, entry: Entry, follow: bool, xattrs: Xattrs) -> Entry:
+        if self._has_holes and stat.S_ISREG(entry.mode) and entry.size >= _SMALLEST_SPARSE:
+            with contextlib.suppress(OSError):  # its checksum will say that it cannot be read
+                fd = os.open(entry.name, READ if follow else READ | os.O_NOFOLLOW, dir_fd=directory)
+                with open(fd, "rb", buffering=0):
+                    holes = entry.size - sum(length for _, length in extents(fd, entry.size))
+                entry = entry._replace(extra=entry.extra._replace(holes=holes))
         return entry._replace(extra=entry.extra._replace(xattrs=xattrs)) if xattrs else entry
 
     def make_special(self, directory: int, name: bytes, entry: Entry) -> None:
         """Make a symlink, device, FIFO or socket."""
         if stat.S_ISLNK(entry.mode):
             os.symlink(entry.extra.target or b"", name, dir_fd=directory)
-        else:
-            device = os.makedev(*divmod(entry.extra.device, 1 << 32))
+            return
+        device = os.makedev(*divmod(entry.extra.device, 1 << 32))
+        try:
             os.mknod(name, stat.S_IFMT(entry.mode) | creation_mode(entry), device, dir_fd=directory)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise
+            is_device = stat.S_ISCHR(entry.mode) or stat.S_ISBLK(entry.mode)
+            raise OSError(UNMAKABLE, "devices (-D)" if is_device else "FIFOs and sockets (-D)") from None
 
     def apply(self, fd: int, entry: Entry, owned: bool = False) -> None:
         """Owner first, since a new owner clears set-id bits and file capabilities. `owned`: it is already right.
 
         An OSError with errno UNSUPPORTED comes last: everything else was set.
         """
+        lacks: list[str] = []
         if not owned and (entry.uid != LEAVE or entry.gid != LEAVE):
-            os.fchown(fd, entry.uid, entry.gid)
-        refused = self.detailed and self._set_xattrs(fd, True, entry)
+            entry = _give(lambda: os.fchown(fd, entry.uid, entry.gid), entry, lacks)
+        if self._has_xattrs:
+            entry = self._set_xattrs(fd, True, entry, lacks)
         if not entry.mode & UMASKED:
             os.fchmod(fd, entry.mode & PERMISSIONS)
         elif entry.mode & 0o600 != 0o600:
-            os.fchmod(fd, _narrowed(os.fstat(fd).st_mode, entry))
+            os.fchmod(fd, narrowed(os.fstat(fd).st_mode, entry))
         if self._setup.writing.times:
             os.utime(fd, ns=(time.time_ns(), entry.mtime))
-        if refused:
-            raise refused
+        _report(lacks)
 
     def apply_at(self, directory: int, name: bytes, entry: Entry) -> None:
         """The same by name, never through a symlink, and only what differs."""
         info = os.lstat(name, dir_fd=directory)
         if stat.S_IFMT(info.st_mode) != stat.S_IFMT(entry.mode):
             raise OSError(errno.EEXIST, "something else has taken its place")
-        mode = _narrowed(info.st_mode, entry) if entry.mode & UMASKED else entry.mode & PERMISSIONS
+        if entry.mode & UMASKED:
+            entry = entry._replace(mode=stat.S_IFMT(entry.mode) | narrowed(info.st_mode, entry))
+        lacks: list[str] = []
         if entry.uid not in (LEAVE, info.st_uid) or entry.gid not in (LEAVE, info.st_gid):
-            os.chown(name, entry.uid, entry.gid, dir_fd=directory, follow_symlinks=False)
+            owner = entry.uid, entry.gid
+            entry = _give(lambda: os.chown(name, *owner, dir_fd=directory, follow_symlinks=False), entry, lacks)
             info = os.lstat(name, dir_fd=directory)
-        if self.detailed and not self.privileged and not info.st_mode & stat.S_IWUSR:
-            change_mode(directory, name, info.st_mode & PERMISSIONS | stat.S_IWUSR)  # user attributes need it
-        refused = self.detailed and self._set_xattrs(_path(directory, name), False, entry)
+        if self._has_xattrs:
+            if not self.privileged and info.st_mode & 0o600 != 0o600:
+                change_mode(directory, name, info.st_mode & PERMISSIONS | 0o600)  # user attributes need it
+            entry = self._set_xattrs(path_at(directory, name), False, entry, lacks)
+            info = os.lstat(name, dir_fd=directory)
+        self._set_time(directory, name, entry, info)
+        if (entry.mode ^ info.st_mode) & PERMISSIONS and not stat.S_ISLNK(entry.mode):
+            change_mode(directory, name, entry.mode & PERMISSIONS)
+        _report(lacks)
+
+    def _set_time(self, directory: int, name: bytes, entry: Entry, info: os.stat_result) -> None:
         timed = self._setup.writing.times and self._times.get(stat.S_IFMT(entry.mode), True)
         if timed and info.st_mtime_ns != entry.mtime:
             os.utime(name, ns=(info.st_atime_ns, entry.mtime), dir_fd=directory, follow_symlinks=False)
-        if self.detailed:
-            info = os.lstat(name, dir_fd=directory)
-        if mode != info.st_mode & PERMISSIONS and not stat.S_ISLNK(entry.mode):
-            change_mode(directory, name, mode)
-        if refused:
-            raise refused
 
-    def _set_xattrs(self, path: bytes | int, follow: bool, entry: Entry) -> OSError | None:
+    def _set_xattrs(self, path: bytes | int, follow: bool, entry: Entry, lacks: list[str]) -> Entry:
+        """Returns the entry with the mode that is safe to set. What was inherited from a default ACL is removed."""
         have = dict(self._xattrs(path, follow))
         want = {name: value for name, value in entry.extra.xattrs or () if self._keeps(name)}
-        refused = None
-        for name in have.keys() - want.keys():
-            os.removexattr(path, name, follow_symlinks=follow)
-        for name in sorted(want, key=ACLS.__contains__):  # an ACL may take away the right to write the others
+        if ACCESS_ACL in want:
+            want[ACCESS_ACL] = with_mode(want[ACCESS_ACL], entry.mode)
+        # An ACL comes last, as it may take away the right to write the others.
+        for name in sorted(have.keys() | want.keys(), key=ACLS.__contains__):
             try:
-                if have.get(name) != want[name]:
+                if name not in want:
+                    os.removexattr(path, name, follow_symlinks=follow)
+                elif have.get(name) != want[name]:
                     os.setxattr(path, name, want[name], follow_symlinks=follow)
             except OSError as error:
-                if error.errno != errno.ENOTSUP:
-                    raise
-                refused = OSError(UNSUPPORTED, "ACLs (-A)" if name in ACLS else "extended attributes (-X)")
-        return refused
+                if error.errno == errno.EPERM and name.startswith((b"security.", b"trusted.")):
+                    lacks.append("file capabilities and other attributes that need root (-X)")
+                elif error.errno == errno.ENOTSUP:
+                    lacks.append("ACLs (-A)" if name in ACLS else "extended attributes (-X)")
+                else:
+                    raise too_large(path, error) from None
+                if name == ACCESS_ACL and name in want:  # the mode's group bits were its mask, which may allow more
+                    group = sum(bits for tag, bits, _ in acl_entries(want[name]) if tag == ACL_OWNING_GROUP)
+                    entry = entry._replace(mode=entry.mode & ~(0o70 & ~(group << 3)))
+        return entry
+
+
+def _give(chown: Callable[[], None], entry: Entry, lacks: list[str]) -> Entry:
+    """Returns the entry with the mode that is safe to set: a set-id bit must not pass to another owner."""
+    try:
+        chown()
+    except OSError as error:
+        if error.errno not in _NO_OWNERS:
+            raise
+        lacks.append("owners and groups (-o, -g)")
+        return entry if stat.S_ISDIR(entry.mode) else entry._replace(mode=entry.mode & ~(stat.S_ISUID | stat.S_ISGID))
+    return entry
+
+
+def too_large(path: bytes | int, error: OSError) -> OSError:
+    """ext4 says "No space left" of attributes that exceed one block, which must not pass for a full disk."""
+    if error.errno in (errno.E2BIG, errno.ERANGE) or (error.errno == errno.ENOSPC and _has_room(path)):
+        return OSError(errno.E2BIG, "its extended attributes are too large for this file system")
+    return error
+
+
+def _has_room(path: bytes | int) -> bool:
+    space = os.statvfs(path if isinstance(path, int) else os.path.dirname(path))
+    return space.f_bavail * space.f_frsize > 1 << 20
 
 
 def attributes_for(setup: Setup, is_source: bool) -> Attributes:
+    if setup.fake_source if is_source else setup.fake_dest:
+        from .fake_super import FakeSuper
+
+        return FakeSuper(setup)
     return Attributes(setup)
 
 
@@ -132,7 +211,7 @@ def creation_mode(entry: Entry) -> int:
     return entry.mode & 0o777 | owner if entry.mode & UMASKED else owner
 
 
-def _narrowed(mode: int, entry: Entry) -> int:
+def narrowed(mode: int, entry: Entry) -> int:
     """Take back the owner's rights that `creation_mode` added."""
     return mode & PERMISSIONS & ~(0o700 & ~entry.mode)
 

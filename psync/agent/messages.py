@@ -255,6 +255,32 @@ class Match(NamedTuple):
     dry_run: bool
 
 
+class Keys(NamedTuple):
+    """One agent's credentials under --direct, in PEM."""
+
+    certificate: str
+    key: str
+    peer: str  # the only certificate that it trusts
+
+
+class Pairing(NamedTuple):
+    """One agent's part in making a direct socket."""
+
+    token: bytes  # random, and known only to the two agents
+    keys: Keys
+    sends: bool
+
+
+class Landed(NamedTuple):
+    """What came of one frame on a direct socket. With none of these, the source could not read."""
+
+    size: int  # on the wire
+    notes: Notes | None = None
+    stamp: Stamp | None = None
+    fault: Fault | None = None  # in writing
+    broken: str | None = None  # why the socket is of no more use
+
+
 def fault(at: int, error: OSError, doing: str) -> Fault:
     return Fault(at, error.errno or 0, f"cannot {doing}: {error.strerror or error}")
 

@@ -1,0 +1,176 @@
+"""--direct: an agent's TLS sockets, each known by the token of its pairing and served by a thread of its own.
+
+A socket carries file data one way, and never a request: what is read and where it is written, each agent hears from
+the coordinator alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import queue
+import socket
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+from . import frames
+from .frames import Bytes, Frame, ProtocolError
+from .messages import Keys, Pairing, Setup
+
+if TYPE_CHECKING:
+    import ssl
+
+Reply = Callable[[Any], None]
+_LISTENING = 30.0  # seconds, should the coordinator never say that the call has failed
+_CORK = getattr(socket, "TCP_CORK", None)
+
+
+class Wire:
+    """Sends or receives frames in order. Once `broken`, it drops what it is to send and receives only that cause."""
+
+    def __init__(self, sends: bool, timeout: float | None) -> None:
+        self.broken: str | None = None
+        self._sends = sends
+        self._timeout = timeout
+        self._outgoing: queue.SimpleQueue[list[Bytes] | None] = queue.SimpleQueue()
+        self._expected: queue.SimpleQueue[Callable[[Frame | str], None] | None] = queue.SimpleQueue()
+        self._count = 0
+        self._socket: ssl.SSLSocket | None = None
+
+    def send(self, kind: int, value: object, body: Sequence[Bytes] = ()) -> None:
+        self._count += 1
+        if not self.broken:
+            self._outgoing.put([frames.encode(kind, self._count % (1 << 32), value, sum(map(len, body))), *body])
+
+    def expect(self, take: Callable[[Frame | str], None]) -> None:
+        """Nothing is read but what is expected, so the peer cannot fill this end's memory."""
+        self._expected.put(take)
+
+    def hang_up(self) -> None:
+        self.broken = self.broken or "it was closed"
+        self._outgoing.put(None)
+        self._expected.put(None)
+        if self._socket:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def serve(self, secured: ssl.SSLSocket) -> None:
+        with secured:
+            self._socket = secured
+            # The receiver notices silence; a sender may be held up by a slow disk there.
+            secured.settimeout(self._timeout / 2 if self._timeout and not self._sends else None)
+            if self._sends:
+                self._keep_sending(secured)
+            else:
+                self._keep_receiving(secured)
+
+    def _keep_sending(self, secured: ssl.SSLSocket) -> None:
+        try:
+            while parts := self._next_frame():
+                if _CORK:  # else each record of 16 KiB is a packet of its own
+                    secured.setsockopt(socket.IPPROTO_TCP, _CORK, 1)
+                for part in parts:
+                    secured.sendall(part)
+                if _CORK:
+                    secured.setsockopt(socket.IPPROTO_TCP, _CORK, 0)
+        except OSError as error:
+            self.broken = error.strerror or str(error)
+
+    def _next_frame(self) -> list[Bytes] | None:
+        try:
+            return self._outgoing.get(timeout=frames.beat_interval(self._timeout) if self._timeout else None)
+        except queue.Empty:
+            return [frames.encode(frames.BEAT, 0, None)]
+
+    def _keep_receiving(self, secured: ssl.SSLSocket) -> None:
+        while take := self._expected.get():
+            try:
+                take(self.broken or self._receive(secured))
+            except (OSError, ProtocolError) as error:
+                self.broken = getattr(error, "strerror", None) or str(error)
+                take(self.broken)
+
+    def _receive(self, secured: ssl.SSLSocket) -> Frame:
+        while True:
+            header = frames.parse_header(bytes(_read(secured, frames.HEADER_SIZE)))
+            frame = frames.parse_frame(
+                header, bytes(_read(secured, header.head_size)), _read(secured, header.body_size)
+            )
+            if frame.kind != frames.BEAT:
+                self._count += 1
+                if frame.ticket != self._count % (1 << 32):
+                    raise ProtocolError("file data out of turn")
+                return frame
+
+
+def _read(secured: ssl.SSLSocket, size: int) -> bytearray:
+    data = bytearray(size)
+    view, done, read = memoryview(data), 0, secured.read
+    while done < size:
+        count: int = read(size - done, view[done:])  # type: ignore[assignment]
+        if not count:
+            raise OSError(errno.ECONNRESET, "the other agent closed it")
+        done += count
+    return data
+
+
+class Sockets:
+    """`listen` and `dial` answer a second time with the address that was called, and the cause if they failed."""
+
+    NEEDS = ("setup", "spawn")
+    REQUESTS = ("listen", "dial", "hang_up")
+
+    def __init__(self, setup: Setup, spawn: Callable[[Callable[[], object]], None]) -> None:
+        self._setup = setup
+        self._spawn = spawn
+        self._wires: dict[bytes, Wire] = {}
+
+    def wire(self, token: bytes) -> Wire:
+        if token not in self._wires:
+            raise OSError(errno.ENOTCONN, "the direct socket was closed")
+        return self._wires[token]
+
+    def listen(self, pairing: Pairing, ports: tuple[int, int] | None, reply: Reply) -> int:
+        """The port, which is open only until the peer has connected."""
+        tls, context = _load(pairing.keys, listens=True)
+        listener = tls.bind(ports)
+        port: int = listener.getsockname()[1]
+
+        def connect(wire: Wire) -> tuple[ssl.SSLSocket, str]:
+            return tls.answer(listener, context, pairing.token, _LISTENING, lambda: not wire.broken), ""
+
+        self._pair(pairing, connect, reply)
+        return port
+
+    def dial(self, pairing: Pairing, addresses: list[str], port: int, patience: float, reply: Reply) -> None:
+        tls, context = _load(pairing.keys, listens=False)
+        self._pair(pairing, lambda _: tls.call(addresses, port, context, pairing.token, patience), reply)
+
+    def _pair(self, pairing: Pairing, connect: Callable[[Wire], tuple[ssl.SSLSocket, str]], reply: Reply) -> None:
+        wire = self._wires[pairing.token] = Wire(pairing.sends, self._setup.timeout)
+
+        def work() -> None:
+            try:
+                secured, address = connect(wire)
+                secured.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                with contextlib.suppress(OSError, AttributeError):  # after connecting, when no route overrides it
+                    secured.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+            except OSError as error:
+                reply(["", error.strerror or str(error)])
+            else:
+                reply([address, None])
+                wire.serve(secured)
+
+        self._spawn(work)
+
+    def hang_up(self, token: bytes) -> None:
+        if token in self._wires:
+            self._wires.pop(token).hang_up()
+
+
+def _load(keys: Keys, listens: bool) -> tuple[Any, ssl.SSLContext]:
+    try:
+        from . import tls
+
+        return tls, tls.context_for(keys, listens)
+    except (ImportError, ValueError, OSError) as error:
+        raise OSError(errno.ENOTSUP, f"its Python cannot speak TLS 1.3 ({error})") from None

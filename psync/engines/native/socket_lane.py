@@ -1,0 +1,129 @@
+"""The lane whose file data goes from agent to agent over TLS. Requests and replies still take the way by SSH."""
+
+import asyncio
+import errno
+import os
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any
+
+from psync.agent.frames import Frame
+from psync.agent.messages import Batch, Coding, Keys, Landed, Large, Pairing, Stamp
+from psync.engines.ends import Moved, Sent, SourceError, Spans
+from psync.engines.native.channel import checked
+from psync.engines.native.end import AgentEnd
+from psync.errors import Exit, LinkLost
+
+_PORT_PAUSE = 0.1  # seconds before another try for a port, which other lanes hold only while they pair
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """How two agents meet. As a Route's `join`, it makes a lane of two ends."""
+
+    keys: tuple[Keys, Keys]  # of the source and the destination
+    remote: tuple[bool, bool]  # the destination listens, unless only the source is remote
+    addresses: tuple[str, ...]  # of the one that listens
+    ports: tuple[int, int] | None
+    patience: float  # seconds to wait for a free port, and for each step of connecting
+
+    def __call__(self, source: AgentEnd, dest: AgentEnd) -> "SocketLane":
+        return SocketLane(source, dest, self)
+
+
+class SocketLane:
+    """Begins to connect when it is made. `paired` gives the address that worked, or raises OSError."""
+
+    def __init__(self, source: AgentEnd, dest: AgentEnd, rendezvous: Rendezvous) -> None:
+        self.source, self.dest = source, dest
+        self.port = 0
+        self._rendezvous = rendezvous
+        self._token = os.urandom(16)
+        self._closed = False
+        self.paired = asyncio.ensure_future(self._pair())
+        self.paired.add_done_callback(lambda done: self._hang_up() if done.cancelled() or done.exception() else None)
+        for end in (source, dest):  # a local agent serves other lanes too, and outlives this one
+            end.channel.failure.add_done_callback(lambda _: self._hang_up())
+
+    def _hang_up(self) -> None:
+        self._closed = True
+        for end in (self.source, self.dest):
+            end.ask("sockets", "hang_up", "None", self._token)
+
+    async def _pair(self) -> str:
+        meeting = self._rendezvous
+        sides = [
+            (self.source, Pairing(self._token, meeting.keys[0], sends=True)),
+            (self.dest, Pairing(self._token, meeting.keys[1], sends=False)),
+        ]
+        (caller, calling), (listener, listening) = sides if meeting.remote[1] else reversed(sides)
+        deadline = time.monotonic() + meeting.patience
+        while not self.port:
+            asked: Awaitable[int] = listener.ask("sockets", "listen", "int", listening, meeting.ports)
+            answered = listener.channel.second_reply()
+            try:
+                self.port = await asked
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(_PORT_PAUSE)
+        low, high = meeting.ports or (1, 65535)
+        if not low <= self.port <= high:
+            raise OSError(errno.EPROTO, "it named a port that was not asked for")
+        caller.ask("sockets", "dial", "None", calling, meeting.addresses, self.port, meeting.patience)
+        address = await _connected(caller.channel.second_reply())
+        await _connected(answered)
+        return address
+
+    async def _ready(self) -> None:
+        try:
+            await asyncio.shield(self.paired)
+        except OSError as error:
+            raise LinkLost(Exit.SSH, f"cannot make a direct socket: {error.strerror}") from None
+        if self._closed:
+            raise LinkLost(Exit.SSH, "lost an agent of a direct socket")
+
+    async def _landed(self, shipped: Awaitable[Any], moved: Moved) -> Landed:
+        """For the request just made of the destination. Only its word counts on what was written."""
+        landing = self.dest.channel.second_reply()
+        try:
+            await shipped
+        except OSError as error:
+            raise SourceError(error.errno, error.strerror) from None
+        landed: Landed = checked("Landed", (await landing).value)
+        if landed.broken is not None:
+            raise LinkLost(Exit.SSH, f"lost a direct socket: {landed.broken}")
+        size = max(landed.size, 0)
+        self.source.channel.received += size * self._rendezvous.remote[0]
+        self.dest.channel.sent += size * self._rendezvous.remote[1]
+        moved(size)
+        if landed.fault:
+            raise OSError(landed.fault.code, landed.fault.text.partition(": ")[2])
+        return landed
+
+    async def send(self, batch: Batch, coding: Coding, moved: Moved) -> Sent:
+        await self._ready()
+        self.dest.ask("lander", "watch", "None", self._token)
+        committed = self.dest.channel.second_reply()
+        self.dest.ask("lander", "land", "None", self._token, batch, coding)
+        landed = await self._landed(self.source.ask("shipper", "ship", "None", self._token, batch, coding), moved)
+        if landed.notes is None:
+            raise LinkLost(Exit.PROTOCOL, "a batch arrived without its notes")
+        return Sent(landed.notes, checked("list[Fault]", (await committed).value))
+
+    async def send_spans(self, file: Large, spans: Spans, coding: Coding, only: Stamp | None, moved: Moved) -> Stamp:
+        await self._ready()
+        arguments = self._token, file, spans, coding, only
+        self.dest.ask("lander", "land_spans", "None", *arguments)
+        landed = await self._landed(self.source.ask("shipper", "ship_spans", "None", *arguments), moved)
+        if landed.stamp is None:
+            raise LinkLost(Exit.PROTOCOL, "the source said that it had sent data, but sent none")
+        return landed.stamp
+
+
+async def _connected(reply: Awaitable[Frame]) -> str:
+    address, failure = checked("tuple[str, str | None]", (await reply).value)
+    if failure is not None:
+        raise OSError(errno.EHOSTUNREACH, failure)
+    return str(address)
