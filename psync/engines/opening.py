@@ -123,5 +123,6 @@ def _present(info: Any) -> Any:
 
 def _agree(source: Machine, dest: Machine, compress: bool) -> Coding:
     hashes = [name for name in source.hashes if name in dest.hashes]
+    hashes = hashes or [name for name in source.hashes + dest.hashes if name == "md5"]  # rsync's; any agent has it
     compressors = [name for name in source.compressors if name in dest.compressors and compress]
     return Coding(hashes[0] if hashes else "sha256", compressors[0] if compressors else "")
