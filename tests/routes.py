@@ -29,10 +29,12 @@ _SFTP = Abilities(
     refused=("-H", "-A", "-X", "--remove-source-files", "--no-whole-file", "-M--fake-super"),
 )
 _SFTP_PUSH_REFUSES = ("--inplace", "--link-dest", "--partial-dir", "-K", "-S", "--sparse")
+_RSYNC_REFUSES = ("-A", "-X", "--fake-super", "-M--fake-super", "--delay-updates", "--partial-dir", "--require-mount")
 ABILITIES = {
     "sftp": _SFTP,
     "push-sftp": replace(_SFTP, refused=_SFTP.refused + _SFTP_PUSH_REFUSES),
-    "rsync": Abilities(long_paths=False),
+    "pull-rsync": Abilities(long_paths=False, refused=(*_RSYNC_REFUSES, "--remove-source-files")),
+    "push-rsync": Abilities(long_paths=False, refused=(*_RSYNC_REFUSES, "--link-dest", "-K")),
 }
 
 
