@@ -98,19 +98,34 @@ def pack(entries: Iterable[Sequence[Any]], deflate: bool = False) -> bytes:
     """At most PAGE entries, or tuples with the same fields."""
     names, *columns, extras = list(zip(*entries)) or [()] * 7
     rare = [] if extras.count(PLAIN) == len(extras) else [pair for pair in enumerate(extras) if pair[1] != PLAIN]
-    data = dumps([b"\0".join(names), [column(values) for values in columns], rare])
-    return b"z" + zlib.compress(data, 1) if deflate else b"p" + data
+    joined = b"\0".join(names)
+    try:
+        fixed = struct.pack(f"<II{5 * len(names)}q", len(names), len(joined), *sum(columns, ()))
+        data = b"".join([b"q", fixed, joined, dumps(rare) if rare else b""])
+    except struct.error:
+        data = b"t" + dumps([joined, columns, rare])
+    return b"z" + zlib.compress(data, 1) if deflate else data
+
+
+def _open_page(data: bytes) -> Any:
+    if data[:1] != b"q":
+        return shape_of("tuple[bytes, list[list[int]], list[tuple[int, Extra]]]", __name__).build(loads(data[1:]))
+    count, length = int.from_bytes(data[1:5], "little"), int.from_bytes(data[5:9], "little")
+    start = 9 + 40 * count
+    if count > PAGE or start + length > len(data):
+        raise ProtocolError(f"a listing page that is cut short, or past the limit of {PAGE} entries")
+    values, rest = struct.unpack_from(f"<{5 * count}q", data, 9), data[start + length :]
+    rare = shape_of("list[tuple[int, Extra]]", __name__).build(loads(rest)) if rest else []
+    return data[start : start + length], [values[at * count : (at + 1) * count] for at in range(5)], rare
 
 
 def unpack(page: bytes) -> list[Entry]:
     """The entries of a page. Their names cannot lead outside a directory."""
-    value = loads(inflate(page[1:], MAX_HEAD) if page[:1] == b"z" else page[1:])
-    joined, packed, rare = shape_of("tuple[bytes, list[bytes], list[tuple[int, Extra]]]", __name__).build(value)
-    if joined.count(b"\0") >= PAGE or len(packed) != 5 or max(map(len, packed)) > 40 * PAGE:
+    joined, columns, rare = _open_page(inflate(page[1:], MAX_HEAD) if page[:1] == b"z" else page)
+    if joined.count(b"\0") >= PAGE or len(columns) != 5:
         raise ProtocolError(f"a listing page past the limit of {PAGE} entries")
     names = joined.split(b"\0") if joined else []
     check_names(names)
-    columns = [numbers(data) for data in packed]
     if any(len(values) != len(names) for values in columns):
         raise ProtocolError("a listing with ragged columns")
     _check_ranges(columns if names else [])

@@ -13,12 +13,14 @@ import signal
 import sys
 import threading
 import time
-from typing import Callable, NoReturn, Sequence
+from io import BufferedReader
+from typing import Callable, NoReturn, Sequence, cast
 
 from . import frames, system
 from .frames import Bytes, Frame, ProtocolError
 from .messages import Refusal, Setup
-from .service import Call, Service
+from .nursery import open_nursery
+from .service import Call, Library, Service
 from .shapes import shape_of
 
 _PAUSE = 0.004  # seconds without a request, after which written files are committed
@@ -35,7 +37,9 @@ def write_all(fd: int, parts: Sequence[Bytes]) -> None:
 
 
 class Server:
-    def __init__(self) -> None:
+    def __init__(self, stdin: BufferedReader, library: Library) -> None:
+        self._stdin = stdin
+        self._library = library
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._silent = 0.0  # seconds, counted in ticks so that being suspended does not count
@@ -76,11 +80,21 @@ class Server:
             self._service.stop()
         os._exit(status)
 
-    def run(self) -> NoReturn:
+    def run(self, nursery: str) -> NoReturn:
         first = self._read_frame()
         setup: Setup = shape_of("Setup", Setup.__module__).build(first.value)
         self._deflate = setup.remote
-        service = self._service = Service(setup, self.spawn, self.post)
+        signal.alarm(0)
+        if nursery:
+            # A forked agent must not read on from what this one has buffered.
+            modules = ["reader"] if setup.dest is None else ["partials", "sources"]
+            open_nursery(nursery, modules, lambda: _serve(open(0, "rb"), self._library))  # noqa: SIM115
+        # A long list of sources takes a while to look up, and no thread may start before the walkers have forked.
+        signal.signal(signal.SIGALRM, lambda *_: self.send(frames.BEAT, 0, None))
+        tick = frames.beat_interval(setup.timeout or 0)
+        signal.setitimer(signal.ITIMER_REAL, tick, tick)
+        service = self._service = Service(setup, self.spawn, self.post, self._library)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         self.send(frames.REPLY, first.ticket, service.hello)
         self.spawn(self._listen)
         if setup.timeout:
@@ -96,7 +110,7 @@ class Server:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            count = sys.stdin.buffer.readinto1(rest)  # type: ignore[union-attr]
+            count = self._stdin.readinto1(rest)
             if not count:
                 raise EOFError
             rest, self._silent = rest[count:], 0
@@ -127,14 +141,20 @@ class Server:
         self.exit(30)
 
 
-def main() -> NoReturn:
+def main(modules: dict[str, object] | None = None, nursery: str = "") -> NoReturn:
+    """`modules` holds the code that a server's importer reads."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator decides what Ctrl-C stops
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     system.keep_buffers()
+    _serve(cast(BufferedReader, sys.stdin.buffer), Library(modules or {}), nursery)
+
+
+def _serve(stdin: BufferedReader, library: Library, nursery: str = "") -> NoReturn:
+    signal.alarm(600)  # should the lane go silent before its first frame
     for fd in (0, 1):
         os.set_blocking(fd, True)
         system.widen_pipe(fd)
     write_all(1, [frames.MARKER])
-    server = Server()
-    server.guarded(server.run)
+    server = Server(stdin, library)
+    server.guarded(lambda: server.run(nursery))
     server.exit(0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib.util
+import importlib
 import sys
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
@@ -59,9 +59,26 @@ class Call:
             self._send(frames.REPLY, ticket, value, body)
 
 
+class Library:
+    REQUESTS = ("add",)
+
+    def __init__(self, modules: dict[str, object]) -> None:
+        self._modules = modules
+
+    def add(self, packed: bytes) -> None:
+        """More of the agent's own source."""
+        for module in frames.inflate(packed, frames.MAX_HEAD).split(b"\0")[:-1]:
+            name, _, text = module.partition(b"\n")
+            self._modules[name.decode()] = compile(text, name, "exec")
+
+
 class Service:
     def __init__(
-        self, setup: Setup, spawn: Callable[[Callable[[], object]], None], post: Callable[[Callable[[], None]], None]
+        self,
+        setup: Setup,
+        spawn: Callable[[Callable[[], object]], None],
+        post: Callable[[Callable[[], None]], None],
+        library: Library,
     ) -> None:
         if setup.nice:
             system.be_nice()
@@ -69,11 +86,11 @@ class Service:
             raise Refusal(4, "-A, -X and --fake-super need Linux on both ends; leave them out")
         self._post = post
         self._parts: dict[str, Any] = {"setup": setup, "spawn": spawn, "post": post, "lone": setup.lone}
-        self._parts["in_background"] = self._in_background
+        self._parts.update(in_background=self._in_background, library=library)
         self._walkers: list[Walker] = []
         version = ".".join(map(str, sys.version_info[:3]))
         machine = Machine(system.cores(), system.available_memory(), system.sysctls(), *coding.available(), version)
-        self.hello = Hello(machine._replace(bytecode=importlib.util.MAGIC_NUMBER.hex()), None, None)
+        self.hello = Hello(machine, None, None)
         gc.set_threshold(100_000)  # listings are many tuples with no cycles
         if setup.sources is not None or setup.roots is not None:
             self._open_source(setup)

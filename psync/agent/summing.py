@@ -21,8 +21,10 @@ def slot(mode: int) -> int:
 
 
 def _column(ids: array[int]) -> Column:
+    if not ids or ids == ids[:1] * len(ids):
+        return Column(list(ids[:1]), b"")
     places = {number: place for place, number in enumerate(dict.fromkeys(ids))}
-    pattern = hashlib.sha256(column([places[number] for number in ids])).digest()[:16] if len(places) > 1 else b""
+    pattern = hashlib.sha256(column([places[number] for number in ids])).digest()[:16]
     return Column(list(places), pattern)
 
 
@@ -46,7 +48,10 @@ class Sum:
         if not plain:
             files = [row for row in rows if row[1] & KIND == stat.S_IFREG and row[6] is PLAIN]
             for row in rows:
-                if row[1] & KIND != stat.S_IFREG or row[6] is not PLAIN:
+                if row[1] & KIND == stat.S_IFDIR:
+                    self.counts[1] += 1
+                    self._names.update(row[0] + b"\0")
+                elif row[1] & KIND != stat.S_IFREG or row[6] is not PLAIN:
                     self._add_rare(Entry._make(row))
         if not files:
             return
@@ -60,9 +65,6 @@ class Sum:
 
     def _add_rare(self, entry: Entry) -> None:
         self.counts[slot(entry.mode)] += 1
-        if stat.S_ISDIR(entry.mode):
-            self._names.update(entry.name + b"\0")
-            return
         extra, is_link = entry.extra, stat.S_ISLNK(entry.mode)
         self.size += entry.size
         self._uids.append(entry.uid)
@@ -75,7 +77,9 @@ class Sum:
 
     def note_acls(self, entry: Entry) -> bool:
         """Whether the entry's ACLs hold numbers that may be mapped."""
-        acls = [value for name, value in entry.extra.xattrs or () if name in ACLS and not self._reading.numeric_ids]
+        if not entry.extra.xattrs:
+            return False
+        acls = [value for name, value in entry.extra.xattrs if name in ACLS and not self._reading.numeric_ids]
         named = [(tag, number) for acl in acls for tag, _, number in acl_entries(acl) if tag in self.acl_ids]
         for tag, number in named:
             self.acl_ids[tag].add(number)
