@@ -20,12 +20,15 @@ class Handles:
     def __init__(self, root: bytes, follows: Callable[[bytes], bool] = lambda path: False) -> None:
         self.root = root
         self._follows = follows
-        self._open: dict[bytes, int] = {}
+        self._open: dict[bytes, int] = {}  # the most recently used last
+        self._last: bytes | None = None
 
     def __call__(self, path: bytes) -> int:
+        if path == self._last:
+            return self._open[path]
         if path not in self._open:
             check_path(path)
-        below = []
+        below, self._last = [], None
         while path and path not in self._open:
             below.append(path)
             path = split(path)[0]
@@ -37,6 +40,7 @@ class Handles:
             fd = self._open[path] = os.open(split(path)[1], flags, dir_fd=fd)
             if len(self._open) > _KEPT:
                 os.close(self._open.pop(next(key for key, kept in self._open.items() if kept != parent)))
+        self._last = path
         return fd
 
     def make(self, path: bytes) -> int:
@@ -48,6 +52,7 @@ class Handles:
         return self(path)
 
     def close(self) -> None:
+        self._last = None
         while self._open:
             os.close(self._open.popitem()[1])
 

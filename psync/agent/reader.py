@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import time
 from typing import Callable
 
 from . import content, system
 from .coding import MAX_DATA, hasher, seal
 from .entries import Entry
-from .frames import Bytes
 from .handles import READ
 from .messages import UNSTEADY, Batch, Coding, Fault, Large, Notes, Sealed, Stamp, fault
 from .sources import Tree
@@ -25,18 +25,24 @@ def stamp_of(info: os.stat_result) -> Stamp:
     return Stamp(info.st_size, info.st_mtime_ns, f"{info.st_ino}:{info.st_ctime_ns}")
 
 
-def steady(fd: int, before: os.stat_result, take: Callable[[int], Bytes | None]) -> os.stat_result:
-    """Call `take(size)` until it has read one version of the file, and say which.
+def is_fresh(info: os.stat_result) -> bool:
+    """Its times prove nothing yet: they move in ticks, and at the start of a write that may still be going on."""
+    return abs(time.time_ns() - info.st_ctime_ns) < 50_000_000
 
-    `take` returns the bytes that it read, or None if it did not see them.
-    """
+
+def read_whole(fd: int, before: os.stat_result, most: int) -> tuple[bytes, os.stat_result]:
+    """One version of a file, and which it is."""
     for _ in range(ATTEMPTS):
-        data = take(before.st_size)
+        if before.st_size > most:
+            raise Outgrown
+        data = content.read_at(fd, 0, before.st_size)
         after = os.fstat(fd)
-        if after.st_ctime_ns == before.st_ctime_ns and after.st_size == before.st_size:
-            return before
-        if after.st_size > before.st_size and data == content.read_at(fd, 0, before.st_size):
-            return before  # a live log: it only grew
+        unchanged = after.st_ctime_ns == before.st_ctime_ns and after.st_size == before.st_size
+        if unchanged and not is_fresh(before):
+            return data, before
+        # One that only grew is a live log.
+        if (unchanged or after.st_size > before.st_size) and data == content.read_at(fd, 0, before.st_size):
+            return data, before
         before = after
     raise OSError(UNSTEADY, KEPT_CHANGING)
 
@@ -67,19 +73,6 @@ class Reader:
             raise OSError(errno.ENOENT, "it is no longer a regular file")
         return fd, info
 
-    def whole(self, fd: int, before: os.stat_result, most: int) -> tuple[bytes, os.stat_result]:
-        data = b""
-
-        def take(size: int) -> bytes:
-            nonlocal data
-            if size > most:
-                raise Outgrown
-            data = content.read_at(fd, 0, size)
-            return data
-
-        version = steady(fd, before, take)
-        return data, version
-
     def read(self, batch: Batch, coding: Coding) -> Sealed:
         notes, parts, slack = Notes([], [], []), [], _GROWTH
         items = list(batch.items())
@@ -88,7 +81,7 @@ class Reader:
             try:
                 fd, info = self.open(directory, entry)
                 try:
-                    data, info = self.whole(fd, info, entry.size + slack)
+                    data, info = read_whole(fd, info, entry.size + slack)
                 except Outgrown:
                     notes.outgrown.append((at, *stamp_of(os.fstat(fd))[:2]))
                     continue

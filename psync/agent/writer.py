@@ -14,7 +14,7 @@ from .committer import Committer, Staged, Ticket, install_all
 from .entries import LEAVE, Entry
 from .frames import Bytes, ProtocolError
 from .messages import INCOMPLETE, UNSUPPORTED, Batch, Coding, Fault, Notes, fault
-from .reader import Outgrown, Reader, read_fault
+from .reader import Outgrown, Reader, is_fresh, read_fault, read_whole
 from .target import CREATE, Target
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -107,14 +107,14 @@ class Writer:
         def fill(fd: int) -> Entry:
             if info.st_size > entry.size + (8 << 20):
                 raise Outgrown
-            if not self._target.writing.sparse:
+            if not (self._target.writing.sparse or is_fresh(info)):
                 size = self._copier.copy(source, fd, 0, info.st_size)
                 after = os.fstat(source)
                 if size == entry.size == after.st_size and after.st_ctime_ns == info.st_ctime_ns:
                     return entry if info.st_mtime_ns == entry.mtime else amend(size, info.st_mtime_ns)
                 os.ftruncate(fd, 0)
             try:
-                data, version = reader.whole(source, os.fstat(source), entry.size + (8 << 20))
+                data, version = read_whole(source, os.fstat(source), entry.size + (8 << 20))
             except OSError as error:
                 raise _ReadError(*error.args) from None
             self._put(fd, 0, data)
