@@ -1,0 +1,67 @@
+"""The engine for a server that offers only rsync. Content moves through real rsync processes.
+
+Listings and all other changes are short exchanges with `rsync --server` in its own protocol: no shell is needed.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from psync.agent.messages import Setup
+from psync.engines.rsync.dest import RsyncDest
+from psync.engines.rsync.lane import Job, RsyncLane
+from psync.engines.rsync.server import Server, Traits
+from psync.engines.rsync.source import RsyncSource
+from psync.engines.rsync.worker import local_rsync
+from psync.link.host import Host
+from psync.link.streams import Connection
+from psync.options import Options
+
+if TYPE_CHECKING:
+    from psync.engines.choose import Join, Reached
+
+COST = "whole listings cross the link, and a large file uses one stream"
+
+
+def unsupported(options: Options, is_source: bool) -> list[str]:
+    per_directory = any(rule.kind == "dir-merge" for rule in options.rules)
+    flags = {
+        "--acls": options.acls,
+        "--xattrs": options.xattrs,
+        "--fake-super": options.fake_super or options.remote_fake_super,
+        "--delay-updates": options.delay_updates,
+        "--partial-dir": options.partial_dir,
+        "--require-mount": options.require_mount,
+        "-F or dir-merge with --delete": per_directory and options.delete,  # the server's rule files are not read
+        "--remove-source-files": options.remove_source_files and is_source,
+        "--link-dest": options.link_dest and not is_source,
+        "--link-dest with --checksum": options.link_dest and is_source and options.checksum,
+        "--keep-dirlinks": options.keep_dirlinks and not is_source,
+    }
+    return [flag for flag, given in flags.items() if given]
+
+
+@dataclass(frozen=True)
+class RsyncSite:
+    host: Host
+    options: Options
+    traits: Traits = field(default_factory=Traits)
+
+    async def open_end(self, connection: Connection | None, setup: Setup) -> RsyncSource | RsyncDest:
+        assert connection
+        local_rsync()
+        server = Server(connection, self.host.label, self.options, self.traits, first=setup.walks)
+        return RsyncSource(server, setup) if setup.dest is None else RsyncDest(server, setup)
+
+
+def site(host: Host, options: Options) -> RsyncSite:
+    return RsyncSite(host, options)
+
+
+def join(source: "Reached", dest: "Reached", options: Options) -> "Join":
+    listed, target = source.hello.source, dest.hello.dest
+    assert listed
+    assert target
+    bases, lone = tuple(root.base for root in listed.roots), listed.lone if target.name else None
+    job = Job(options, dest.setup.writing.job, isinstance(source.end, RsyncSource), bases, target.root, lone)
+    return functools.partial(RsyncLane, job)

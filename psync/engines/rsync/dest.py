@@ -1,0 +1,183 @@
+"""A destination that is changed through the server's rsync. Its content moves only through an RsyncLane."""
+
+import asyncio
+import os
+import stat
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from psync.agent import temps
+from psync.agent.entries import LEAVE, UMASKED, Entry, join, split
+from psync.agent.folding import CASE, FORM
+from psync.agent.messages import Batch, Fault, Hello, Setup
+from psync.engines.ends import Named
+from psync.engines.rsync import wire
+from psync.engines.rsync.changes import Changes, Faults, backup_flags, directory
+from psync.engines.rsync.listing import Tree, TreeWalk, fetch, machine
+from psync.engines.rsync.server import Server, ServerEnd
+from psync.engines.rsync.session import quote_path
+from psync.engines.rsync.survey import look_up, survey
+
+_ABANDONED = 24 * 3600  # seconds after which another job's temporary file is swept
+_USUAL_UMASK = 0o022
+Act = Callable[[list[Entry]], Awaitable[Faults]]
+
+
+@dataclass
+class _Step:
+    """Calls of one kind, which share processes."""
+
+    act: Act
+    calls: list[tuple[list[Entry], asyncio.Future[list[Fault]]]] = field(default_factory=list)
+
+
+def _entries(batch: Batch) -> list[Entry]:
+    return [entry._replace(name=join(path, entry.name)) for _, path, entry in batch.items()]
+
+
+def _directories(batch: Batch) -> list[Entry]:
+    return [entry._replace(name=path) for _, path, entry in batch.items()]
+
+
+def _placed(entries: list[Entry], faults: Faults) -> list[Fault]:
+    return [faults[entry.name]._replace(at=at) for at, entry in enumerate(entries) if entry.name in faults]
+
+
+class RsyncDest(ServerEnd):
+    def __init__(self, server: Server, setup: Setup) -> None:
+        super().__init__(server)
+        self.dest_walk = TreeWalk()
+        self.changes = Changes(server, setup.dest or b".")
+        self._setup, self._options = setup, server.options
+        self._hello: Hello | None = None
+        self._tree: Tree | None = None
+        self._temps: dict[bytes, list[Entry]] = {}
+        self._steps: list[_Step] = []
+        self._stepping: asyncio.Future[None] | None = None
+        self._top_is_set = False
+
+    async def hello(self) -> Hello:
+        if self._hello is None:
+            server = self.server
+            await server.greet(False, ["--delete-missing-args"] if self._options.delete else [])
+            confining = asyncio.ensure_future(server.find_confinement())
+            try:
+                found = await survey(server, self._setup)
+                await confining
+            finally:
+                confining.cancel() or confining.exception()
+            server.release()
+            self._tree, self._temps, self.changes.root = found.tree, found.temps, found.info.root
+            self.dest_walk, self.abilities = TreeWalk(found.tree), server.abilities
+            self._hello = Hello(machine(self._setup.reading.checksum), None, found.info)
+        return self._hello
+
+    def close(self) -> None:
+        super().close()
+        if self._stepping:
+            self._stepping.cancel()
+
+    def _in_turn(self, act: Act, entries: list[Entry]) -> asyncio.Future[list[Fault]]:
+        """Calls take effect in order. Those that pile up behind a process go together into the next."""
+        result: asyncio.Future[list[Fault]] = asyncio.get_running_loop().create_future()
+        result.add_done_callback(lambda done: done.cancelled() or done.exception())
+        if not self._steps or self._steps[-1].act != act:
+            self._steps.append(_Step(act))
+        self._steps[-1].calls.append((entries, result))
+        if not self._stepping or self._stepping.done():
+            self._stepping = asyncio.ensure_future(self._take_steps())
+        return result
+
+    async def _take_steps(self) -> None:
+        while self._steps:
+            step = self._steps.pop(0)
+            try:
+                faults = await step.act([entry for entries, _ in step.calls for entry in entries])
+            except Exception as error:
+                for _, result in step.calls:
+                    if not result.done():
+                        result.set_exception(error)
+                continue
+            for entries, result in step.calls:
+                if not result.done():
+                    result.set_result(_placed(entries, faults))
+
+    async def look_up(self, users: list[str], groups: list[str]) -> tuple[Named, Named]:
+        return look_up(users, groups, self._options)
+
+    def make_directories(self, batch: Batch) -> Awaitable[list[Fault]]:
+        return self._in_turn(self._make, _directories(batch))
+
+    async def _make(self, entries: list[Entry]) -> Faults:
+        listed = self._tree.directories if self._tree else {}
+        new = [entry._replace(mode=entry.mode | 0o700) for entry in entries if entry.name not in listed]
+        old = [listed[entry.name].entry._replace(name=entry.name) for entry in entries if entry.name in listed]
+        flags = [*backup_flags(self._options), *[b"--mkpath"] * (self._options.mkpath and not listed)]
+        opened = await self.changes.apply([entry._replace(mode=entry.mode | 0o700) for entry in old], "p")
+        return opened.faults | (await self.changes.apply(new, "", flags)).faults
+
+    def finish_directories(self, batch: Batch) -> Awaitable[list[Fault]]:
+        return self._in_turn(self._finish, _directories(batch))
+
+    async def _finish(self, entries: list[Entry]) -> Faults:
+        if self._options.hard_links and self._tree and not self._top_is_set:  # links may have been made by way of it
+            entries = [self._tree.directories[b""].entry._replace(uid=LEAVE, gid=LEAVE), *entries]
+        self._top_is_set = True
+        wanted = {entry.name: entry for entry in entries}
+        # A new directory was made with all rights for its owner, and the server's umask is not known.
+        shut = [entry for entry in wanted.values() if entry.mode & UMASKED and entry.mode & 0o700 != 0o700]
+        wanted |= {entry.name: entry._replace(mode=entry.mode & ~(UMASKED | _USUAL_UMASK)) for entry in shut}
+        return await self.changes.set([entry for entry in wanted.values() if stat.S_ISDIR(entry.mode)], ["--existing"])
+
+    async def flush(self, whole: bool) -> None:
+        """rsync has flushed each file's content. It has no way to flush a directory."""
+        if self._stepping:
+            await asyncio.shield(self._stepping)
+
+    async def place(self, batch: Batch) -> list[Fault]:
+        entries = _entries(batch)
+        return _placed(entries, await self.changes.set(entries, backup_flags(self._options)))
+
+    async def touch(self, batch: Batch) -> list[Fault]:
+        entries = _entries(batch)
+        return _placed(entries, await self.changes.set(entries, ["--existing", "--size-only"]))
+
+    async def link(self, batch: Batch, leaders: list[bytes]) -> list[Fault]:
+        entries = _entries(batch)
+        return _placed(entries, await self.changes.link(list(zip(entries, leaders, strict=True))))
+
+    def remove(self, batch: Batch) -> Awaitable[list[Fault]]:
+        return self._in_turn(self.changes.remove, _entries(batch))
+
+    async def _discard(self, entries: list[Entry]) -> Faults:
+        return await self.changes.remove(entries, back_up=False)
+
+    async def sweep(self, paths: list[bytes], spared: list[bytes]) -> None:
+        holders, doomed = set(paths), list[Entry]()
+        for path, entries in self._temps.items():
+            holder, name = split(path)
+            abandoned = max(entry.mtime for entry in entries) < (time.time() - _ABANDONED) * 10**9
+            if holder in holders and (temps.job_of(name) == self._setup.writing.job or abandoned):
+                doomed += entries
+        await self._in_turn(self._discard, doomed)
+
+    async def folds(self, path: bytes) -> int:
+        """Makes directories with two spellings each, and sees whether the second is new."""
+        scratch = join(path, temps.batch_pattern(self._setup.writing.job, temps.new_token()) % 0)
+        spellings = {CASE: (b"A", b"a"), FORM: (b"e\xcc\x81", b"\xc3\xa9")}
+        made = [directory(scratch), *(directory(join(scratch, name)) for pair in spellings.values() for name in pair)]
+        outcome = await self.changes.apply(made, "")
+        self._in_turn(self._discard, made)
+        old = [way for way, pair in spellings.items() if not outcome.reports.get(join(scratch, pair[1]), 0) & wire.NEW]
+        return 0 if outcome.faults else sum(old)
+
+    async def answers_to(self, path: bytes, names: list[bytes]) -> list[bytes]:
+        top = quote_path(os.path.join(self.changes.root, b""))
+        picks = b"".join(b"./" + join(path, name) + b"\0" for name in names)
+        found = {entry.name for entry in (await fetch(self.server, ["-dR"], [top], picks=picks))[0].entries}
+        return [name for name in names if join(path, name) in found]
+
+    async def respell(self, path: bytes, old: bytes, new: bytes) -> bool:
+        """rsync cannot rename."""
+        return False

@@ -1,0 +1,172 @@
+"""A server's tree, from the file list that its rsync sends, as a Walk."""
+
+import asyncio
+import errno
+import stat
+import struct
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from psync.agent import temps
+from psync.agent.entries import PAGE, Entry, order, pack, split
+from psync.agent.frames import ProtocolError
+from psync.agent.messages import BARE, EMPTY, IMPLIED, NAMED, PARTIAL, Column, Fault, Folder, Machine
+from psync.agent.summing import slot
+from psync.engines.ends import Named
+from psync.engines.rsync import file_list, wire
+from psync.engines.rsync.complaints import Complaint
+from psync.engines.rsync.file_list import FileList
+from psync.engines.rsync.server import Server, check_status
+from psync.errors import Exit
+
+_FOLDERS = 500  # in one answer
+_UNLISTED = Entry(b"", stat.S_IFDIR | 0o777, 0, 0, 0, 0)
+_NO_COLUMN = Column([], b"")
+
+
+def machine(checksums: bool) -> Machine:
+    """rsync tells nothing of its machine. It settles on a compressor by itself."""
+    return Machine(4, 0, [], ["md5"] if checksums else [], ["zstd", "zlib"], "")
+
+
+async def fetch(
+    server: Server, flags: Sequence[str], paths: Sequence[bytes], rules: Iterable[bytes] = (), picks: bytes = b""
+) -> tuple[FileList, list[Complaint]]:
+    """Have a sender list `paths`, which are quoted, and ask it for no file. `picks` are names that end in NULs."""
+    said = b"".join(struct.pack("<i", len(rule)) + rule for rule in (*rules, b"")) + (picks and picks + b"\0")
+    options = [f"-logD{wire.CAPABILITIES}", *flags, *(["--files-from=-", "--from0"] if picks else [])]
+    reply = await server.exchange(True, options, paths, said + wire.DONE * 5)
+    if reply.status == Exit.SELECTION and reply.complaints:  # it could not enter the directory
+        return FileList(), reply.complaints
+    check_status(reply.status, reply.complaints, server.label)
+    if reply.status and not reply.complaints:
+        raise ProtocolError("a listing that is incomplete, and does not say where")
+    return await asyncio.to_thread(file_list.decode, reply.data, "-c" in flags), reply.complaints
+
+
+@dataclass
+class Directory:
+    entry: Entry = _UNLISTED
+    flags: int = BARE | PARTIAL
+    entries: dict[bytes, Entry] = field(default_factory=dict)
+    faults: list[tuple[bytes, Fault]] = field(default_factory=list)
+    temps: list[bytes] = field(default_factory=list)
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.directories = {b"": Directory()}
+        self.users: Named = []
+        self.groups: Named = []
+
+    def add(self, files: FileList) -> None:
+        """Where lists share a name, directories are merged, and else the first wins."""
+        self.users += files.users
+        self.groups += files.groups
+        for entry in files.entries:
+            if stat.S_ISDIR(entry.mode):
+                self._describe(self._directory(entry.name), entry, files.marks[entry.name])
+            elif entry.name:
+                parent, name = split(entry.name)
+                self._directory(parent).entries.setdefault(name, Entry(name, *entry[1:]))
+
+    def _directory(self, path: bytes) -> Directory:
+        missing = []
+        above = path
+        while above not in self.directories:
+            missing.append(above)
+            above = split(above)[0]
+        for made in reversed(missing):
+            parent, name = split(made)
+            self.directories[parent].entries[name] = Entry(name, stat.S_IFDIR, 0, 0, 0, 0)
+            self.directories[made] = Directory()
+        return self.directories[path]
+
+    def _describe(self, directory: Directory, entry: Entry, mark: int) -> None:
+        if mark == file_list.IMPLIED and not entry.name:
+            return
+        if directory.flags & BARE:
+            directory.entry, directory.flags = entry._replace(name=b""), PARTIAL | IMPLIED
+        if mark != file_list.IMPLIED:
+            directory.flags &= ~IMPLIED
+        if not mark & file_list.SHUT:
+            directory.flags = directory.flags & ~PARTIAL | (NAMED if mark & file_list.TOP else 0)
+
+    def blame(self, complaints: list[Complaint]) -> list[Complaint]:
+        """Mark what could not be read. Returns the complaints that are about nothing in the tree."""
+        rest = []
+        for complaint in complaints:
+            shut = [path for path in complaint.among(self.directories) if not self.directories[path].entries]
+            if complaint.text.startswith(("rsync: opendir", "rsync: readdir", "rsync: directory has")) and shut:
+                for path in shut:
+                    self.directories[path].faults.append((b"", complaint.fault(0)))
+                    self.directories[path].flags |= PARTIAL
+            elif complaint.subject and complaint.text.startswith(("rsync: readlink", "rsync: file has vanished")):
+                parent, name = split(complaint.subject)
+                names = parent.split(b"/")
+                tails = (b"/".join(names[start:]) for start in range(len(names) + 1))
+                holder = next(self.directories[tail] for tail in tails if tail in self.directories)
+                holder.faults.append((name, complaint.fault(0)))
+            else:
+                rest.append(complaint)
+        return rest
+
+    def forget_vanished(self) -> None:
+        for directory in self.directories.values():
+            directory.faults = [pair for pair in directory.faults if pair[1].code != errno.ENOENT]
+
+    def set_temps_aside(self) -> dict[bytes, list[Entry]]:
+        """Take temporary files out of the tree. Returns each with what it holds, named by their paths."""
+        found: dict[bytes, list[Entry]] = {}
+        for path, directory in list(self.directories.items()):
+            for name in filter(temps.is_temp, list(directory.entries) if path in self.directories else ()):
+                top = path + b"/" + name if path else name
+                directory.temps.append(name)
+                found[top] = self._uproot(top, directory.entries.pop(name))
+        return found
+
+    def _uproot(self, path: bytes, entry: Entry) -> list[Entry]:
+        if not (inner := self.directories.pop(path, None)):
+            return [entry._replace(name=path)]
+        below = [gone for name, child in inner.entries.items() for gone in self._uproot(path + b"/" + name, child)]
+        return [inner.entry._replace(name=path), *below]
+
+    def mark_empty(self) -> None:
+        for directory in self.directories.values():
+            if directory.flags & NAMED and not directory.faults and not directory.entries.keys() - {b"lost+found"}:
+                directory.flags |= EMPTY
+
+
+class TreeWalk:
+    """It has no digests, which would save nothing: the listings have crossed already."""
+
+    def __init__(self, tree: Tree | None = None) -> None:
+        self._tree = tree or Tree()
+        self._ahead = sorted(tree.directories, key=order, reverse=True) if tree else []
+
+    def start(self, hash_name: str, floor: bytes) -> None:
+        """The tree is whole from the start."""
+
+    async def folders(self) -> list[Folder]:
+        await asyncio.sleep(0)
+        return [self._folder(self._ahead.pop()) for _ in range(min(_FOLDERS, len(self._ahead)))]
+
+    def _folder(self, path: bytes) -> Folder:
+        directory, counts, size = self._tree.directories[path], [0] * 5, 0
+        for entry in directory.entries.values():
+            counts[slot(entry.mode)] += 1
+            size += entry.size
+        users, groups = ([], []) if path else (self._tree.users, self._tree.groups)
+        summed = b"", _NO_COLUMN, _NO_COLUMN, counts, size
+        return Folder(
+            path, directory.entry, directory.flags, *summed, directory.faults, [], directory.temps, users, groups
+        )
+
+    def listings(self, paths: list[bytes], floor: bytes) -> Awaitable[list[list[bytes]]]:
+        answer: asyncio.Future[list[list[bytes]]] = asyncio.get_running_loop().create_future()
+        listed = [sorted(self._tree.directories[path].entries.values(), key=lambda entry: entry.name) for path in paths]
+        answer.set_result([[pack(rows[at : at + PAGE]) for at in range(0, len(rows), PAGE)] for rows in listed])
+        return answer
+
+    async def hashed(self) -> int:
+        return 0

@@ -1,0 +1,223 @@
+"""The far rsync as one end sees it: what it allows, whose turn it is, and exchanges that take one round trip."""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from psync.engines.ends import Abilities, Unavailable
+from psync.engines.rsync import wire
+from psync.engines.rsync.complaints import Complaint, is_full, read_complaints
+from psync.engines.rsync.session import Locked, NotStarted, Session, Traffic, words
+from psync.errors import Exit, LinkLost, PsyncError
+from psync.link.process import last_words
+from psync.link.streams import ChannelRefused, Connection
+from psync.options import Options
+
+T = TypeVar("T")
+_GREETING_SECONDS = 30.0
+_LOCKED_SECONDS = 2.0
+_BROKEN = (10, 12, 13, 14, 19, 20)  # rsync's exit codes for a stream that broke, or a process that was killed
+_NO_LOCK = "its rrsync serves one process at a time; add -no-lock to the key's command for more"
+
+
+@dataclass
+class Traits:
+    """What the first end learns of a server, for the others."""
+
+    recent: tuple[str, ...] = ("--no-msgs2stderr", "--fsync")  # those that it knows; they came in this order
+    locks: bool = False
+    confined: bool = False  # by rrsync
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    data: bytes
+    complaints: list[Complaint]
+
+
+def check_status(status: int, complaints: list[Complaint], label: str) -> None:
+    """Raise unless rsync went through its whole list, or stopped at a full disk."""
+    if status in (0, Exit.PARTIAL, Exit.VANISHED) or any(map(is_full, complaints)):
+        return
+    said = "; ".join(complaint.whole for complaint in complaints[-3:]) or "it gave no reason"
+    text = f"rsync stopped with exit code {status} on its way to or from {label} ({said})"
+    if status == Exit.TIMEOUT:
+        raise LinkLost(Exit.TIMEOUT, text)
+    if status in _BROKEN or status > 128 or status < 0:
+        raise LinkLost(Exit.SSH, text)
+    raise PsyncError(Exit(status) if status in (Exit.SELECTION, Exit.FILE_IO) else Exit.PROTOCOL, text)
+
+
+class Server:
+    def __init__(self, connection: Connection, label: str, options: Options, traits: Traits, first: bool) -> None:
+        self.connection, self.label, self.options, self.traits = connection, label, options, traits
+        self.traffic = Traffic()
+        self.closed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self.timeout = options.timeout and math.ceil(options.timeout / 2)  # as rsync's --timeout
+        self._first = first
+        self._turn = asyncio.Lock()
+        self._sessions: set[Session] = set()
+        self._holder: Session | None = None
+        self._one_channel = False
+
+    @property
+    def abilities(self) -> Abilities:
+        alone = self.traits.locks or self.options.bwlimit
+        note = _NO_LOCK if self.traits.locks else None
+        return Abilities(spans=False, by_process=True, most_lanes=1 if alone else None, note=note)
+
+    def close(self) -> None:
+        if not self.closed.done():
+            self.closed.set_result(LinkLost(Exit.SSH, "the lane was closed"))
+        for session in list(self._sessions):
+            session.close()
+
+    def session(self, deliver: Callable[[bytes], None]) -> Session:
+        if self.closed.done():
+            raise self.closed.result()
+        session = Session(self.label, self.timeout and self.timeout + 0.5, self.traffic, deliver)
+        self._sessions.add(session)
+        session.ended.add_done_callback(lambda _: self._sessions.discard(session))
+        return session
+
+    def command(self, sends: bool, options: Sequence[bytes], paths: Sequence[bytes]) -> bytes:
+        """`options` and `paths` are quoted already. --rsync-path is a command, as in rsync."""
+        recent = [flag for flag in self.traits.recent if flag != "--fsync" or (self.options.fsync and not sends)]
+        opening = [os.fsencode(self.options.rsync_path or "rsync"), b"--server", *[b"--sender"] * sends]
+        return b" ".join([*opening, *options, *words(recent), b".", *paths])
+
+    async def greet(self, sends: bool, needed: Sequence[str]) -> None:
+        """Start a process that does nothing. It is kept until `release`, so that the next one meets any lock."""
+        while True:
+            try:
+                self._holder = await self._patiently(lambda: self._hold(sends, needed))
+                return
+            except NotStarted as error:
+                said = str(error)
+                if not (self.traits.recent and ("unknown option" in said or "invalid rsync-command" in said)):
+                    raise Unavailable(f"rsync does not run on {self.label} as needed: {said}") from None
+                self.traits.recent = self.traits.recent[:-1]
+
+    async def _hold(self, sends: bool, needed: Sequence[str]) -> Session:
+        session = self.session(lambda _: None)
+        await session.open(self.connection, self.command(sends, words(["-n", *needed]), [b"."]))
+        awaited: list[asyncio.Future[int] | asyncio.Future[None]] = [session.greeted, session.ended]
+        if not (await asyncio.wait(awaited, timeout=_GREETING_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+            raise Unavailable(f"no rsync answered on {self.label} within {_GREETING_SECONDS:g} s")
+        if not session.greeted.done():
+            session.check()
+        if session.greeted.result() < wire.VERSION:
+            raise Unavailable(f"the rsync on {self.label} is older than 3.1; name a newer one with --rsync-path")
+        return session
+
+    def release(self) -> None:
+        if self._holder:
+            self._holder.close()
+
+    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Call `attempt`, which starts one process, when the server will take it."""
+        try:
+            return await self._patiently(attempt)
+        except NotStarted as error:
+            raise Unavailable(f"{self.label} refused to run rsync: {error}") from None
+
+    async def _patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        since: float | None = None
+        while True:
+            try:
+                async with self._turn if self.traits.locks or self._one_channel else contextlib.nullcontext():
+                    return await attempt()
+            except (Locked, ChannelRefused) as error:
+                since = since or time.monotonic()
+                await self._make_way(error, time.monotonic() - since)
+
+    async def _make_way(self, error: Exception, waited: float) -> None:
+        locked = isinstance(error, Locked)
+        if self._first and not (locked or self._holder):
+            raise error
+        self.traits.locks |= locked
+        self._one_channel |= not locked
+        if self._holder and not self._holder.ended.done():
+            self.release()
+            await asyncio.shield(self._holder.ended)
+        elif waited > _LOCKED_SECONDS and locked:
+            fix = "Try again later, or add -no-lock to the key's command"
+            raise LinkLost(Exit.BUSY, f"rrsync on {self.label} is serving another run. {fix}")
+        elif waited > _LOCKED_SECONDS and not self._first:  # the first lane outwaits the others
+            raise LinkLost(Exit.SSH, f"{self.label} allows no more channels on a connection (MaxSessions)")
+        else:
+            await asyncio.sleep(min(0.02 + waited / 2, 0.5))
+
+    async def exchange(self, sends: bool, options: Sequence[str | bytes], paths: Sequence[bytes], said: bytes) -> Reply:
+        """Run a server to which we have nothing to say but `said`, so that it can all go out at once."""
+        timeout = [f"--timeout={self.timeout}"] if self.timeout else []
+        command = self.command(sends, words([*options, *timeout]), paths)
+        return await self.run(lambda: self._exchange(command, wire.GREETING + wire.framed(said)))
+
+    async def _exchange(self, command: bytes, first: bytes) -> Reply:
+        frames, data, messages, codes = wire.Frames(), list[bytes](), list[bytes](), list[int]()
+
+        def deliver(received: bytes) -> None:
+            for tag, body in frames.feed(received):
+                if tag == wire.DATA:
+                    data.append(body)
+                elif tag in wire.TEXTS:
+                    messages.append(body)
+                elif tag == wire.ERROR_EXIT:  # it waits for us to hang up
+                    codes.append(int.from_bytes(body, "little"))
+                    session.close()
+
+        session = self.session(deliver)
+        try:
+            await session.open(self.connection, command, first)
+            await asyncio.shield(session.ended)
+        finally:
+            session.close()
+        session.check()
+        status = next(filter(None, codes), session.status or 0)
+        if status and not messages:
+            messages = [last_words(session.stderr).encode()]
+        return Reply(status, b"".join(data), read_complaints(messages))
+
+    async def find_confinement(self) -> None:
+        """rrsync refuses a command without paths."""
+
+        async def attempt() -> None:
+            session = self.session(lambda _: None)
+            await session.open(self.connection, os.fsencode(f"{self.options.rsync_path or 'rsync'} --server --version"))
+            session.close()
+            await asyncio.shield(session.ended)
+            with contextlib.suppress(NotStarted):
+                session.check()
+            self.traits.confined = session.status != 0 and b"rrsync" in session.stderr
+
+        await self.run(attempt)
+
+
+class ServerEnd:
+    """What the source and the destination have in common."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.abilities = server.abilities
+
+    @property
+    def sent(self) -> int:
+        return self.server.traffic.sent
+
+    @property
+    def received(self) -> int:
+        return self.server.traffic.received
+
+    async def lost(self) -> Exception:
+        """No process lasts, so it is the calls that find a dead link."""
+        return await asyncio.shield(self.server.closed)
+
+    def close(self) -> None:
+        self.server.close()

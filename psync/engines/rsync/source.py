@@ -1,0 +1,126 @@
+"""A source that is listed by the server's rsync. Its content moves only through an RsyncLane."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+
+from psync.agent.chmod import Chmod
+from psync.agent.entries import Entry
+from psync.agent.filters import Rule
+from psync.agent.folding import has_twins
+from psync.agent.messages import TWINS, Fault, Hello, Root, Setup, SourceInfo
+from psync.agent.sources import has_wildcard, parse_source
+from psync.engines.ends import Unavailable
+from psync.engines.rsync.listing import Tree, TreeWalk, fetch, machine
+from psync.engines.rsync.server import Server, ServerEnd
+from psync.engines.rsync.session import quote_path
+
+_SIGNS = {"include": "+", "exclude": "-", "dir-merge": ":"}
+
+
+@dataclass
+class _Asked:
+    """What is wanted from one base directory."""
+
+    paths: list[bytes] = field(default_factory=list)  # quoted
+    picks: list[bytes] = field(default_factory=list)
+
+
+def spell(rule: Rule) -> bytes:
+    """As a sender takes it."""
+    if rule.kind == "clear":
+        return b"!"
+    marks = {"/": rule.absolute, "!": rule.negated, "p": rule.perishable, "x": rule.xattr}
+    if rule.kind == "dir-merge":
+        marks |= {"n": not rule.inherited, "w": rule.words, _SIGNS.get(rule.bare, ""): True}
+    sign = _SIGNS[rule.kind] + "".join(mark for mark, given in marks.items() if given)
+    return sign.encode() + b" " + rule.pattern
+
+
+class RsyncSource(ServerEnd):
+    def __init__(self, server: Server, setup: Setup) -> None:
+        super().__init__(server)
+        self.source_walk = TreeWalk()
+        self._setup = setup
+        self._hello: Hello | None = None
+
+    async def hello(self) -> Hello:
+        if self._hello is None:
+            await self.server.greet(True, [])
+            self._hello = Hello(machine(self._setup.reading.checksum), await self._list(), None)
+            self.server.release()
+            self.abilities = self.server.abilities
+        return self._hello
+
+    def _asked(self) -> dict[bytes, _Asked]:
+        setup, by_base = self._setup, dict[bytes, _Asked]()
+        typed = setup.sources or []
+        for path in typed if setup.picks is None else ():
+            base = parse_source(path, setup.reading.relative)[0]
+            if has_wildcard(base):
+                raise Unavailable(f"the rsync engine takes wildcards only in the last name of {os.fsdecode(path)}")
+            by_base.setdefault(base, _Asked()).paths.append(quote_path(path, wildcards=True))
+        for line in filter(None, (setup.picks or b"").split(b"\0")):
+            base, path, contents = parse_source(line.lstrip(b"/"), setup.reading.relative)
+            base = (typed[0] or b".") if base == b"." else os.path.join(typed[0], base)
+            asked = by_base.setdefault(base, _Asked([quote_path(os.path.join(base, b""))]))
+            asked.picks.append(b"./" + path + b"/" * (contents and bool(path)) + b"\0")
+        return by_base
+
+    def _flags(self) -> list[str]:
+        reading = self._setup.reading
+        flags = {
+            "-r": reading.recursive,
+            "-d": reading.dirs,
+            "-R": reading.relative or self._setup.picks is not None,
+            "-x": reading.one_file_system,
+            "-L": reading.copy_links,
+            "-k": reading.copy_dirlinks,
+            "--copy-unsafe-links": reading.copy_unsafe_links,
+            "-H": reading.hard_links,
+            "-c": reading.checksum,
+        }
+        return [flag for flag, given in flags.items() if given]
+
+    async def _list(self) -> SourceInfo:
+        reading, tree, info = self._setup.reading, Tree(), SourceInfo([], None, [], [], [])
+        rules = [spell(rule) for rule in reading.rules if rule.side != "r"]
+        by_base = self._asked()
+        for base, asked in by_base.items():
+            files, complaints = await fetch(self.server, self._flags(), asked.paths, rules, b"".join(asked.picks))
+            files.entries = await asyncio.to_thread(self._adapted, files.entries, len(info.roots))
+            await asyncio.to_thread(tree.add, files)
+            for complaint in tree.blame(complaints):
+                if complaint.whole.startswith("rsync: skipping directory "):
+                    info.skipped.append(complaint.whole.removeprefix("rsync: skipping directory ").encode())
+                elif complaint.subject:
+                    info.faults.append((complaint.subject, Fault(0, 0, complaint.text)))
+                else:
+                    info.faults.append((base, Fault(0, 0, complaint.whole)))
+            if files.entries:
+                info.roots.append(Root(base, [b""], []))
+        tree.set_temps_aside()
+        for directory in tree.directories.values():
+            directory.temps.clear()
+            directory.flags |= TWINS if has_twins(b"\0".join(directory.entries)) else 0
+        if self._setup.picks is None:
+            tree.mark_empty()
+        self.source_walk = TreeWalk(tree if info.roots else None)
+        return info._replace(lone=self._lone(tree))
+
+    def _lone(self, tree: Tree) -> bytes | None:
+        typed, top = self._setup.sources or [], tree.directories[b""].entries
+        one = len(typed) == len(tree.directories) == len(top) == 1 and self._setup.picks is None
+        return next(iter(top)) if one and parse_source(typed[0], self._setup.reading.relative)[1] else None
+
+    def _adapted(self, entries: list[Entry], origin: int) -> list[Entry]:
+        if self._setup.reading.chmod:
+            chmod = Chmod(self._setup.reading.chmod)
+            entries = [entry._replace(mode=chmod.apply(entry.mode)) for entry in entries]
+        if not origin:
+            return entries
+        inodes = [entry.extra.inode and b"%x:%s" % (origin, entry.extra.inode) for entry in entries]
+        return [
+            entry._replace(extra=entry.extra._replace(origin=origin, inode=inode))
+            for entry, inode in zip(entries, inodes, strict=True)
+        ]

@@ -1,0 +1,143 @@
+"""The first look at a server's destination: where it is, what it holds, and what the account may do there.
+
+Owners and groups are given by this machine's numbers for their names, since rsync maps names as entries cross.
+"""
+
+import asyncio
+import errno
+import grp
+import os
+import re
+import stat
+from dataclasses import dataclass, field
+from itertools import islice
+
+from psync.agent import accounts, temps
+from psync.agent.entries import Entry, join
+from psync.agent.messages import DestInfo, Setup
+from psync.engines.ends import Named
+from psync.engines.rsync import wire
+from psync.engines.rsync.changes import Changes, chown_flags
+from psync.engines.rsync.complaints import Complaint
+from psync.engines.rsync.file_list import FileList
+from psync.engines.rsync.listing import Tree, fetch
+from psync.engines.rsync.server import Server
+from psync.engines.rsync.session import quote_path
+from psync.errors import Exit, PsyncError
+from psync.options import Options
+
+_STAND_IN = 0x7FFF_FFF0  # for a name in --chown that only the server knows
+
+
+@dataclass
+class Survey:
+    info: DestInfo
+    tree: Tree | None  # None if there is no destination yet
+    temps: dict[bytes, list[Entry]] = field(default_factory=dict)
+
+
+def look_up(users: list[str], groups: list[str], options: Options) -> tuple[Named, Named]:
+    found = accounts.look_up(users, groups)
+    for known, asked, fixed in zip(found, (users, groups), (options.chown_user, options.chown_group), strict=True):
+        if fixed and fixed in asked and all(name != fixed for _, name in known):
+            known.append((_STAND_IN, fixed))
+    return found
+
+
+async def survey(server: Server, setup: Setup) -> Survey:
+    typed = setup.dest or b"."
+    root, name, shown = typed, None, os.fsdecode(typed)
+    files, complaints = await _list(server, setup, root, setup.only)
+    if not files.entries and setup.lone and _is_absent(complaints) and not typed.endswith((b"/", b"/.")):
+        root, name = os.path.dirname(typed) or b".", os.path.basename(typed)
+        files, complaints = await _list(server, setup, root, [name])
+        if not (files.entries or setup.writing.mkpath):
+            advice = "Is its disk mounted? --mkpath makes missing parents"
+            raise PsyncError(Exit.SELECTION, f"cannot make {shown}: {os.fsdecode(root)} does not exist. {advice}")
+    cause = complaints[0] if complaints and not files.entries else None
+    if cause and cause.text.endswith(os.strerror(errno.ENOTDIR)):
+        text = f"the destination {shown} must be a directory to take a directory or several files"
+        raise PsyncError(Exit.SELECTION, text)
+    if cause and cause.code != errno.ENOENT:
+        raise PsyncError(Exit.SELECTION, f"cannot use the destination {shown}: {cause.text}")
+    tree = await asyncio.to_thread(_tree, files, server.options) if files.entries else None
+    if tree and (unexplained := tree.blame(complaints)):
+        raise PsyncError(Exit.FILE_IO, f"cannot list the destination {shown}: {unexplained[0].whole}")
+    result = Survey(DestInfo(root, name, bool(tree), b"", None, *await _rights(server, root, tree)), tree)
+    if tree:
+        tree.forget_vanished()
+        result.temps = tree.set_temps_aside()
+    return result
+
+
+def _is_absent(complaints: list[Complaint]) -> bool:
+    return all(complaint.code in (errno.ENOENT, errno.ENOTDIR) for complaint in complaints)
+
+
+async def _list(
+    server: Server, setup: Setup, root: bytes, only: list[bytes] | None
+) -> tuple[FileList, list[Complaint]]:
+    """The user's filters are left out: the comparison has to know of what they protect."""
+    reading = setup.reading
+    flags = ["-r", *["-H"] * reading.hard_links, *["-c"] * reading.checksum, *["-x"] * reading.one_file_system]
+    rules = [b"+ /" + _literal(name) for name in only or ()] + [b"+ /" + temps.PREFIX + b"*", b"- /*"]
+    return await fetch(server, flags, [quote_path(os.path.join(root, b""))], [] if only is None else rules)
+
+
+def _literal(name: bytes) -> bytes:
+    """A backslash escapes only in a pattern that has a wildcard."""
+    return re.sub(rb"[*?[\\]", rb"\\\g<0>", name) if re.search(rb"[*?[]", name) else name
+
+
+def _tree(files: FileList, options: Options) -> Tree:
+    maps: list[dict[int, int]] = []
+    far = files.users, files.groups
+    near = look_up([name for _, name in files.users], [name for _, name in files.groups], options)
+    for theirs, ours, fixed in zip(far, near, (options.chown_user, options.chown_group), strict=True):
+        numbers = {name: number for number, name in ours if name == fixed or not (fixed or options.numeric_ids)}
+        maps.append({number: numbers[name] for number, name in theirs if numbers.get(name, number) != number})
+    users, groups = maps
+    if users or groups:
+        files.entries = [
+            entry._replace(uid=users.get(entry.uid, entry.uid), gid=groups.get(entry.gid, entry.gid))
+            for entry in files.entries
+        ]
+    tree = Tree()
+    tree.add(FileList(files.entries, files.marks))
+    return tree
+
+
+async def _rights(server: Server, root: bytes, tree: Tree | None) -> tuple[bool, Named]:
+    """Whether the account may set owners, and else which groups, by a dry run that offers entries new ones.
+
+    Where nothing exists yet it does not matter: a receiver leaves out what it may not set.
+    """
+    options, changes = server.options, Changes(server, root)
+    if flags := chown_flags(options):
+        probe = Entry(b"", stat.S_IFDIR | 0o700, 1, 1, 0, 0)
+        for complaint in (await changes.apply([probe], "nog", flags)).complaints:
+            if "Unknown --" in complaint.whole:
+                name = complaint.whole.rpartition(": ")[2]
+                raise PsyncError(Exit.USAGE, f"--chown names {name}, whom the destination does not know")
+    if not tree or not (options.owner or options.group or options.devices):
+        return not tree, []
+    present = (
+        entry._replace(name=join(path, entry.name))
+        for path, directory in tree.directories.items()
+        for entry in (directory.entry, *directory.entries.values())
+        if not entry.name or stat.S_ISREG(entry.mode)
+    )
+    gids = list(dict.fromkeys([os.getegid(), *os.getgroups(), *(group.gr_gid for group in grp.getgrall())]))
+    samples = list(islice(present, 2 * len(gids)))
+    gids = list(dict.fromkeys([*gids, *(entry.gid for entry in samples)]))
+    offers = {}
+    for gid in gids:
+        if sample := next((entry for entry in samples if entry.gid != gid), None):
+            samples.remove(sample)
+            offers[gid] = sample
+    probes = [entry._replace(uid=entry.uid ^ 1 << 30, gid=gid) for gid, entry in offers.items()]
+    reports = (await changes.apply(probes, "nog", ["--size-only"])).reports
+    refused = {gid for gid, entry in offers.items() if not reports.get(entry.name, 0) & wire.GROUP}
+    fixed = options.chown_group
+    gids += [_STAND_IN, *([int(fixed)] if fixed and fixed.isdecimal() else [])]
+    return any(report & wire.OWNER for report in reports.values()), [(gid, "") for gid in gids if gid not in refused]
