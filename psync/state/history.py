@@ -122,7 +122,8 @@ class Recorder:
         self._beginning.join()
         run = self.run
         run.ended, run.exit_code, run.snapshot = run.ended or time.time(), int(summary.exit_code), snapshot
-        run.error, run.engine, run.errors = summary.error, summary.engine, summary.errors
+        run.error, run.errors = summary.error, summary.errors
+        run.engine = summary.engine if summary.found.total else None
         run.files, run.size, run.sent = summary.files_transferred, summary.total_bytes, summary.transferred_bytes
         run.failures = run.failures if summary.errors else []
         self._save()

@@ -1,0 +1,218 @@
+"""The job file: reading it, checking it, and putting its jobs in order."""
+
+import difflib
+import graphlib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import time
+from pathlib import Path
+from typing import Any
+
+from psync.errors import Exit, PsyncError
+from psync.jobs.retention import RULES
+
+VERSION = 1
+_LARGEST = 1 << 20  # bytes
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhdw]) ?"
+Hook = tuple[str, ...]  # a program and its arguments; empty for none
+
+
+@dataclass(frozen=True)
+class Job:
+    """The fields are the file's keys. Lengths of time are in seconds."""
+
+    name: str
+    source: tuple[str, ...]
+    dest: str
+    args: tuple[str, ...] = ("-a",)
+    after: tuple[str, ...] = ()
+    before: Hook = ()
+    on_success: Hook = ()
+    on_failure: Hook = ()
+    always: Hook = ()
+    hook_timeout: float = 3600.0
+    retries: int = 0
+    retry_delay: float = 60.0
+    require_exists: tuple[str, ...] = ()
+    skip_if_succeeded_within: float = 0.0
+    stop_at: time | None = None
+    keep: Mapping[str, int] | None = None
+
+
+def duration(value: object) -> float:
+    if type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(r"[0-9]+", value)):
+        value = f"{value}s"
+    if not isinstance(value, str) or not re.fullmatch(f"(?:{_PART})+", value):
+        raise ValueError('expected a length of time such as "90s", "15m", "1h30m" or "2d"')
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, value))
+
+
+def time_of_day(value: object) -> time:
+    if isinstance(value, time):
+        return value
+    match = re.fullmatch(r"([01]?[0-9]|2[0-3]):([0-5][0-9])(?::([0-5][0-9]))?", str(value))
+    if not match:
+        raise ValueError('expected a time of day such as "06:00" or "23:30"')
+    return time(int(match[1]), int(match[2]), int(match[3] or 0))
+
+
+def _time_limit(value: object) -> float:
+    if not (seconds := duration(value)):
+        raise ValueError("expected more than no time")
+    return seconds
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError("expected a string that is not empty")
+    return value
+
+
+def _words(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
+        raise ValueError('expected a list of strings, such as ["-a", "--delete"]')
+    return tuple(value)
+
+
+def _one_or_more(value: object) -> tuple[str, ...]:
+    return tuple(map(_text, value if isinstance(value, list) else [value]))
+
+
+def _path(value: object) -> str:
+    return os.path.expanduser(_text(value))
+
+
+def _paths(value: object) -> tuple[str, ...]:
+    return tuple(map(_path, _one_or_more(value)))
+
+
+def _hook(value: object) -> Hook:
+    return _words(value) if isinstance(value, list) else ("/bin/sh", "-c", _text(value))
+
+
+def _count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError("expected a whole number, 0 or more")
+    return value
+
+
+def _keep(value: object) -> dict[str, int]:
+    if not isinstance(value, dict):
+        raise ValueError("expected a table such as { daily = 7, weekly = 4, monthly = 6 }")
+    for rule in value:
+        if rule not in RULES:
+            raise ValueError(unknown("key", rule, RULES))
+    if not sum(map(_count, value.values())):
+        raise ValueError("it keeps nothing; give a count such as daily = 7")
+    return value
+
+
+_KEYS: dict[str, Callable[[object], Any]] = {
+    "source": _paths,
+    "dest": _path,
+    "args": _words,
+    "after": _one_or_more,
+    **dict.fromkeys(("before", "on_success", "on_failure", "always"), _hook),
+    "hook_timeout": _time_limit,
+    "retries": _count,
+    "retry_delay": duration,
+    "require_exists": _paths,
+    "skip_if_succeeded_within": duration,
+    "stop_at": time_of_day,
+    "keep": _keep,
+}
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, known := list(known), 1)
+    advice = f"did you mean '{close[0]}'?" if close else f"the {kind}s are: {', '.join(known) or 'none'}"
+    return f"unknown {kind} '{name}'; {advice}"
+
+
+def job_file(given: str | None) -> Path:
+    base = os.environ.get("XDG_CONFIG_HOME", "")
+    usual = os.path.join(base if os.path.isabs(base) else os.path.expanduser("~/.config"), "psync", "jobs.toml")
+    return Path(usual if given is None else given).absolute()
+
+
+def load_jobs(path: Path) -> dict[str, Job]:
+    """In the order in which they run: the file's, but each after those that it names."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST + 1)
+        if len(data) > _LARGEST:
+            raise ValueError("a job file can be at most 1 MiB")
+        return _in_order(_jobs(tomllib.loads(data.decode("utf-8-sig"))))
+    except OSError as error:
+        problem = f"{error.strerror}; write the job file there, or name another with --config"
+    except UnicodeDecodeError as error:
+        problem = f"line {data.count(10, 0, error.start) + 1} is not UTF-8; save the file as UTF-8"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    raise PsyncError(Exit.USAGE, f"{path}: {problem}")
+
+
+def _jobs(document: dict[str, Any]) -> dict[str, Job]:
+    version, tables = document.pop("version", VERSION), document.pop("jobs", {})
+    if type(version) is not int or version != VERSION:
+        raise ValueError(f"version is {version!r}, and this psync reads only version {VERSION}; correct it, or upgrade")
+    if document:
+        raise ValueError(f"unknown key '{next(iter(document))}'; each job is a table, as in [jobs.home]")
+    if not (tables and isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
+        raise ValueError("expected a table for each job, as in [jobs.home]")
+    jobs = {name: _job(name, table) for name, table in tables.items()}
+    folders: dict[str, str] = {}
+    for job in jobs.values():
+        other = jobs[folders.setdefault(job.dest.rstrip("/"), job.name)]
+        if other is not job and (job.keep or other.keep):
+            raise ValueError(f"jobs {other.name} and {job.name} share a dest; snapshots need a folder of their own")
+    return jobs
+
+
+def _job(name: str, table: dict[str, Any]) -> Job:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise ValueError(f"'{name}' cannot name a job; use a letter or digit, then those, '.', '_' and '-'")
+    fields = {}
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise ValueError(f"job {name}: {unknown('key', key, _KEYS)}")
+        try:
+            fields[key] = _KEYS[key](value)
+        except ValueError as error:
+            raise ValueError(f"job {name}: {key}: {error}") from None
+    for key in ("source", "dest"):
+        if not fields.get(key):
+            raise ValueError(f"job {name}: {key} is missing")
+    return Job(name, **fields)
+
+
+def _in_order(jobs: dict[str, Job]) -> dict[str, Job]:
+    for job in jobs.values():
+        for name in job.after:
+            if name not in jobs:
+                raise ValueError(f"job {job.name}: after: {unknown('job', name, jobs)}")
+    sorter = graphlib.TopologicalSorter({name: job.after for name, job in jobs.items()})
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise ValueError(f"a cycle: {' after '.join(reversed(error.args[1]))}; take out one `after`") from None
+    places, ordered, ready = {name: place for place, name in enumerate(jobs)}, {}, set[str]()
+    while ready := ready.union(sorter.get_ready()):
+        name = min(ready, key=places.__getitem__)
+        ordered[name] = jobs[name]
+        ready.remove(name)
+        sorter.done(name)
+    return ordered
+
+
+def choose(jobs: Mapping[str, Job], names: Sequence[str], everything: bool) -> list[Job]:
+    if bool(names) == everything:
+        raise PsyncError(Exit.USAGE, f"name some jobs, or give --all; the jobs are: {', '.join(jobs)}")
+    for name in names:
+        if name not in jobs:
+            raise PsyncError(Exit.USAGE, unknown("job", name, jobs))
+    return [job for job in jobs.values() if everything or job.name in names]

@@ -1,0 +1,32 @@
+"""Which snapshots `keep` keeps. Pure: it counts the snapshots that exist, and never reads the clock."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from datetime import datetime
+
+from psync.agent.snapshots import Marker
+
+# The period that a time falls in, by the clock on the wall when the snapshot was made.
+PERIODS: dict[str, Callable[[datetime], Hashable]] = {
+    "hourly": lambda when: (when.date(), when.hour),
+    "daily": lambda when: when.date(),
+    "weekly": lambda when: when.isocalendar()[:2],
+    "monthly": lambda when: (when.year, when.month),
+    "yearly": lambda when: when.year,
+}
+RULES = ("last", *PERIODS)
+
+
+def expired(markers: Sequence[Marker], keep: Mapping[str, int]) -> list[Marker]:
+    """Those of `markers`, oldest first, that no rule keeps. The newest stays, and so does the last complete one."""
+    newest_first = list(reversed(markers))
+    kept = {marker.name for marker in newest_first[: max(keep.get("last", 0), 1)]}
+    kept.update([marker.name for marker in newest_first if marker.complete][:1])
+    for rule, period_of in PERIODS.items():
+        newest: dict[Hashable, str] = {}
+        for marker in newest_first:
+            try:
+                newest.setdefault(period_of(datetime.fromisoformat(marker.time)), marker.name)
+            except ValueError:  # of unknown age
+                kept.add(marker.name)
+        kept.update(list(newest.values())[: keep.get(rule, 0)])
+    return [marker for marker in markers if marker.name not in kept]

@@ -1,0 +1,230 @@
+"""Runs jobs in turn: for each its lock, hooks, attempts and record."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from psync.agent.frames import ProtocolError
+from psync.coordinator.run import as_failure, run_sync
+from psync.errors import Exit, PsyncError
+from psync.events import Counts, Event, Listener, Summary
+from psync.jobs import snapshot
+from psync.jobs.config import Job
+from psync.jobs.front import Front, Sync
+from psync.jobs.hooks import run_hook
+from psync.link.streams import ChannelRefused
+from psync.options import Options
+from psync.state.history import SUCCESSES, Recorder, last_success, spelled
+from psync.state.lock import run_lock
+
+# Trying again cannot cure these.
+_FINAL = (*SUCCESSES, Exit.USAGE, Exit.SELECTION, Exit.UNSUPPORTED, Exit.GUARD, Exit.INTERRUPTED)
+_GLANCE = 10.0  # seconds between looks at the wall clock, which a suspended machine's timers fall behind
+
+
+async def run_jobs(jobs: Sequence[Job], flags: Sequence[str], dry_run: bool, front: Front) -> int:
+    """The exit code is that of the first job that failed. `flags` are added to each job's own."""
+    now, task = datetime.now(), asyncio.current_task()
+    runs = [JobRun(job, [*flags, *["--dry-run"] * dry_run], front, now) for job in jobs]
+    for run in runs:
+        run.check(dry_run)
+    codes: dict[str, int] = {}
+    for run in runs:
+        name = run.job.name
+        blocker = next((other for other in run.job.after if codes.get(other)), None)
+        if blocker:
+            code = run.leave_out(blocker, codes[blocker] == Exit.STOPPED, dry_run)
+        else:
+            code = await (run.rehearse() if dry_run else run.run())
+        if code == Exit.INTERRUPTED or (task and task.cancelling()):
+            return Exit.INTERRUPTED
+        codes[name] = Exit.OK if code in SUCCESSES else code
+    return min(codes.values(), key=lambda code: (code == Exit.OK, code == Exit.STOPPED))
+
+
+def _failure(code: int, message: str) -> Summary:
+    return Summary(Counts(), Counts(), Counts(), int(code), message)
+
+
+class JobRun:
+    def __init__(self, job: Job, flags: Sequence[str], front: Front, now: datetime) -> None:
+        self.job = job
+        self._front = front
+        self._words = [*job.args, *flags, "--", *job.source, job.dest]
+        self._recorder: Recorder | None = None
+        self._snapshot: str | None = None
+        self._shown: Summary | None = None  # its cause has been printed
+        self._stopping = False
+        self._deadline: float | None = None
+        if job.stop_at is not None:
+            today = datetime.combine(now.date(), job.stop_at)
+            self._deadline = (today if today > now else today + timedelta(days=1)).timestamp()
+
+    def check(self, dry_run: bool) -> None:
+        """Raises PsyncError for what is wrong with the job as written."""
+        try:
+            self._sources = [self._front.locate(text) for text in self.job.source]
+            self._dest = self._front.locate(self.job.dest)
+            for path in self.job.require_exists:
+                self._front.locate(path)
+            if self._parse().options.dry_run and not dry_run:
+                raise PsyncError(Exit.USAGE, "with -n in args it would succeed and copy nothing; use psync run -n")
+        except PsyncError as error:
+            # A list that args names may be yet to be written, by the hook or by an earlier job.
+            if not (isinstance(error.__context__, FileNotFoundError) and (self.job.before or self.job.after)):
+                raise PsyncError(error.code, f"job {self.job.name}: {error}") from None
+
+    def _parse(self) -> Sync:
+        sync = self._front.parse(self._words)
+        if sync.dest is None or len(sync.sources) != len(self.job.source):
+            raise PsyncError(Exit.USAGE, "args takes only a sync's flags, each a string of its own")
+        if self.job.keep:
+            snapshot.check(sync)
+        return sync
+
+    def leave_out(self, blocker: str, stopped: bool, dry_run: bool) -> int:
+        code, cause = (Exit.STOPPED, "was stopped") if stopped else (Exit.HOOK, "failed")
+        summary = _failure(code, f"it was skipped, since {blocker} {cause}")
+        if not dry_run:
+            Recorder(self._sources, self._dest, self.job.name).finish(summary)
+        self._report(summary)
+        return code
+
+    def _is_fresh(self) -> bool:
+        within, ends = self.job.skip_if_succeeded_within, (list(map(spelled, self._sources)), spelled(self._dest))
+        with suppress(PsyncError):  # without a history, the job runs
+            last = last_success(self.job.name) if within else None
+            if last and last.ended and (last.sources, last.dest) == ends and 0 <= time.time() - last.ended < within:
+                self._front.remark(f"job {self.job.name} is skipped: it succeeded at {time.ctime(last.ended)}")
+                return True
+        return False
+
+    async def rehearse(self) -> int:
+        """No hook runs, and nothing is recorded."""
+        if self._is_fresh():
+            return Exit.OK
+        self._front.remark(f"job {self.job.name} (dry run)")
+        summary = await self._attempt(last=True)
+        self._report(summary)
+        return summary.exit_code
+
+    async def run(self) -> int:
+        job = self.job
+        if self._is_fresh():
+            return Exit.OK
+        self._front.remark(f"job {job.name}")
+        recorder = self._recorder = Recorder(self._sources, self._dest, job.name)
+        key = hashlib.sha256(ascii((job.name, spelled(self._dest))).encode()).hexdigest()[:32]
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(run_lock(f"job-{key}"))
+            except PsyncError as error:
+                # `always` might unmount the disk under the run that is still going.
+                summary, hooks = _failure(error.code, error.message), ["on_failure"]
+            else:
+                summary, hooks = await self._until_stopped(), ["on_success", "on_failure", "always"]
+            recorder.finish(summary, self._snapshot)
+            self._report(summary)
+            for hook in hooks:
+                failed = summary.exit_code not in (*SUCCESSES, Exit.STOPPED)
+                due = {"on_success": summary.exit_code in SUCCESSES, "on_failure": failed, "always": True}[hook]
+                problem = due and await run_hook(job, hook, recorder.run, self._front.escape)
+                if problem and failed:
+                    self._front.complain(f"job {job.name}: {problem}")
+                elif problem:
+                    summary = replace(summary, exit_code=Exit.HOOK, error=problem)
+                    recorder.finish(summary, self._snapshot)
+                    self._report(summary)
+                    hooks += ["on_failure"] * (hook == "always")
+        if recorder.problem:
+            self._front.complain(f"warning: job {job.name} is missing from the history: {recorder.problem}")
+        return summary.exit_code
+
+    def _report(self, summary: Summary) -> None:
+        if summary.exit_code not in SUCCESSES:
+            verb = "stopped" if summary.exit_code == Exit.STOPPED else "failed"
+            cause = "" if summary is self._shown else f": {summary.error}"
+            self._front.complain(f"job {self.job.name} {verb}{cause} (exit {summary.exit_code:d})")
+
+    def _cut_short(self, summary: Summary) -> Summary:
+        """An interruption that was our own is a stop."""
+        if self._stopping and summary.exit_code == Exit.INTERRUPTED:
+            text = f"stop_at = {self.job.stop_at:%H:%M} has come; the next run carries on from here"
+            return replace(summary, exit_code=Exit.STOPPED, error=text)
+        return summary
+
+    async def _until_stopped(self) -> Summary:
+        work = asyncio.ensure_future(self._work())
+        with suppress(asyncio.CancelledError):  # a signal: the hooks and the record are still due
+            while not (work.done() or self._stopping):
+                left = _GLANCE if self._deadline is None else self._deadline - time.time()
+                self._stopping = left <= 0
+                if left > 0:
+                    await asyncio.wait([work], timeout=min(left, _GLANCE))
+        work.cancel()
+        await asyncio.wait([work])
+        return self._cut_short(_failure(Exit.INTERRUPTED, "interrupted")) if work.cancelled() else work.result()
+
+    async def _work(self) -> Summary:
+        job = self.job
+        assert self._recorder
+        if problem := await run_hook(job, "before", self._recorder.run, self._front.escape):
+            return _failure(Exit.HOOK, problem)
+        for left in range(job.retries, 0, -1):
+            summary = await self._attempt(last=False)
+            if summary.exit_code in (*_FINAL, Exit.STOPPED) or self._snapshot:
+                return summary
+            cause = "" if summary is self._shown else f"{summary.error}; "
+            self._front.complain(f"job {job.name}: {cause}trying again in {job.retry_delay:g} s ({left} left)")
+            await asyncio.sleep(job.retry_delay)
+            self._recorder.run.failures.clear()
+        return await self._attempt(last=True)
+
+    async def _attempt(self, last: bool) -> Summary:
+        output = snapshotter = None
+
+        def on_event(event: Event) -> None:
+            for reader in (output, self._recorder):
+                if reader:
+                    reader.on_event(event)
+
+        try:
+            sync = self._parse()
+            await self._require(sync.options)
+            output = self._front.show(sync)
+            listener = Listener(on_event, output.wants_changes)
+            if self.job.keep:
+                snapshotter = snapshot.Snapshotter(self.job, sync, self._dest, listener)
+                summary = await snapshotter.run(settle_for_partial=last)
+            else:
+                summary = await run_sync(sync.sources, sync.dest, sync.options, listener)
+        except (PsyncError, ProtocolError, ChannelRefused, OSError, asyncio.CancelledError) as error:
+            failure = as_failure(error)
+            summary = (snapshotter and snapshotter.summary) or _failure(0, "")
+            summary.exit_code, summary.error = int(failure.code), failure.message
+        self._snapshot = snapshotter.published if snapshotter else None
+        summary = self._cut_short(summary)
+        if output:
+            output.finish(summary)
+            self._shown = summary
+        return summary
+
+    async def _require(self, options: Options) -> None:
+        reaching = ("engine", "ssh", "timeout", "remote_python", "rsync_path", "sudo")
+        listing = Options(dirs=True, list_only=True, **{name: getattr(options, name) for name in reaching})
+        for path in self.job.require_exists:
+            location = self._front.locate(path)
+            if location.host is None:
+                exists = os.path.exists(location.path)
+            else:
+                found = await run_sync([location], None, listing, Listener(lambda event: None))
+                if found.error and found.exit_code != Exit.PARTIAL:
+                    raise PsyncError(Exit(found.exit_code), found.error)
+                exists = found.exit_code == Exit.OK
+            if not exists:
+                raise PsyncError(Exit.GUARD, f"require_exists: {path} is not there; nothing was changed")

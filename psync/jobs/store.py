@@ -1,0 +1,95 @@
+"""The folder that holds a job's snapshots, reached through an agent of its own."""
+
+import asyncio
+import os
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from psync.agent import snapshots
+from psync.agent.shapes import shape_of
+from psync.agent.snapshots import Contents, Marker
+from psync.engines.native.channel import Channel, NoAgent
+from psync.engines.native.launch import AgentSite
+from psync.engines.setups import common_setup
+from psync.errors import Exit, PsyncError
+from psync.link.host import Host
+from psync.options import Location, Options
+from psync.state.history import spelled
+
+NEEDS_NATIVE = "snapshots need a shell and Python 3.8 on the server, since rsync and SFTP cannot publish one safely"
+_PATIENCE = 60.0  # seconds; a forced command may swallow the agent and say nothing
+
+
+class Store:
+    """What it opens is closed with `stack`, which also lets go of the folder's lock."""
+
+    def __init__(self, folder: Location, options: Options, stack: ExitStack) -> None:
+        self._folder = folder
+        self._options = options
+        self._stack = stack
+        self._host: Host | None = None
+        self._channel: Channel
+
+    async def open(self) -> Contents:
+        """May be called again after the link was lost."""
+        options, connection = self._options, None
+        if self._folder.host:
+            if not self._host:
+                self._host = await Host.resolve(self._folder, options.ssh)
+                self._stack.callback(self._host.close)
+            connection = await self._host.connect()
+            self._stack.callback(connection.close)
+        setup = common_setup(options, "0" * 8)._replace(remote=bool(connection))
+        site = AgentSite(self._host, options.remote_python, options.sudo or bool(options.rsync_path))
+        end = await site.open_end(connection, setup)
+        self._stack.callback(end.close)
+        self._channel = end.channel
+        try:
+            async with asyncio.timeout(_PATIENCE if connection else None):
+                await end.hello()
+        except (NoAgent, TimeoutError) as error:
+            cause = str(error) or f"no agent answered within {_PATIENCE:g} s"
+            advice = "Name its Python with --remote-python, or run the job on the server as a pull"
+            raise PsyncError(Exit.UNSUPPORTED, f"{NEEDS_NATIVE}: {cause}. {advice}") from None
+        return await self.look()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._channel.failure.done()
+
+    async def _ask(self, doing: str, request: str, annotation: str, *arguments: object) -> Any:
+        try:
+            reply = await self._channel.request(["snapshots", request, *arguments])
+        except OSError as error:
+            raise PsyncError(Exit.FILE_IO, f"cannot {doing} in {spelled(self._folder)}: {error.strerror}") from None
+        return shape_of(annotation, snapshots.__name__).build(reply.value)
+
+    async def look(self) -> Contents:
+        contents: Contents = await self._ask("list the snapshots", "look", "Contents", self._folder.path)
+        if not all(snapshots.is_name(marker.name) for marker in contents.markers):
+            raise PsyncError(Exit.PROTOCOL, "refused what the other end sent: an impossible name for a snapshot")
+        return contents
+
+    async def lock(self, patience: float = 0.0) -> Contents:
+        deadline = time.monotonic() + patience
+        while not await self._ask("keep snapshots", "lock", "bool"):  # which waits a little itself
+            if time.monotonic() >= deadline:
+                raise PsyncError(Exit.BUSY, f"another run is making a snapshot in {spelled(self._folder)}; wait for it")
+        return await self.look()
+
+    async def begin(self, latest: str | None, tops: list[bytes]) -> None:
+        await self._ask("begin a snapshot", "begin", "None", latest, tops)
+
+    async def publish(self, marker: Marker) -> str:
+        littered = sorted({os.path.dirname(os.fsencode(path)) for path in marker.failed if _is_inside(path)})
+        name: str = await self._ask("publish the snapshot", "publish", "str", marker, littered)
+        return name
+
+    async def remove(self, name: str) -> None:
+        await self._ask(f"remove the old snapshot {name}", "remove", "None", name)
+
+
+def _is_inside(path: str) -> bool:
+    """A missing source is reported as it was typed."""
+    return not {"", ".", ".."} & set(path.split("/"))

@@ -1,0 +1,108 @@
+"""A user with a job file, a source tree and a destination, on one of the routes."""
+
+import json
+import os
+import subprocess
+import time
+
+from tests.routes import PSYNC
+
+# Sets the date from outside the product. Agents and workers run isolated, and keep the real one.
+_CLOCK = """
+import datetime, os, time
+real, began = time.time, []  # it stands still until the date is first asked for, however slow the start
+time.time = lambda: float(os.environ["TEST_NOW"]) + (real() - began[0] if began else 0)
+class Shifted(datetime.datetime):
+    @classmethod
+    def now(cls, tz=None):
+        began.append(real())
+        return cls.fromtimestamp(time.time(), tz)
+datetime.datetime = Shifted
+"""
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {toml(inner)}" for key, inner in value.items()) + " }"
+    return json.dumps(value, default=os.fspath)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def write(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+
+
+class Site:
+    """Its environment is as bare as cron's."""
+
+    def __init__(self, folder, runner=None, **popen):
+        self.folder, self.runner, self.popen = folder, runner, popen
+        self.source, self.dest, self.home = folder / "source", folder / "dest", folder / "home"
+        self.config = self.home / ".config/psync/jobs.toml"
+        self.state = self.home / ".local/state/psync"
+        self.config.parent.mkdir(parents=True)
+        write(self.source / "a", b"first")
+        write(self.source / "dir/b", b"second")
+        write(folder / "clock/sitecustomize.py", _CLOCK.encode())
+        ssh = f"{runner.sshd.directory / 'bin'}:" if runner else ""
+        self.env = {"HOME": str(self.home), "PATH": f"{ssh}/usr/bin:/bin", "LANG": "C", "TZ": "UTC"}
+
+    def ends(self, sources=None):
+        sources = [os.fspath(source) for source in sources or [f"{self.source}/"]]
+        return self.runner.operands(sources, self.dest) if self.runner else [*sources, str(self.dest)]
+
+    def job(self, sources=None, **keys):
+        """Makes `nightly` the only job."""
+        *source, dest = self.ends(sources)
+        self.jobs(nightly={"source": source, "dest": dest, **keys})
+
+    def jobs(self, **tables):
+        lines = []
+        for name, keys in tables.items():
+            keys = {"source": f"{self.source}/", "dest": f"{self.dest}-{name}", **keys}
+            lines += [f"[jobs.{name}]", *(f"{key} = {toml(value)}" for key, value in keys.items())]
+        self.config.write_text("\n".join(lines))
+
+    def start(self, *words, now=None):
+        clock = {"PYTHONPATH": str(self.folder / "clock"), "TEST_NOW": str(now.timestamp())} if now else {}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(
+            [*PSYNC, *words], env=self.env | clock, text=True, start_new_session=True, **pipes, **self.popen
+        )
+
+    def psync(self, *words, code=0, now=None):
+        with self.start(*words, now=now) as process:
+            out, err = process.communicate(timeout=120)
+        assert process.returncode == code and "Traceback" not in err, (process.returncode, err)
+        return subprocess.CompletedProcess(words, code, out, err)
+
+    def run(self, *flags, code=0, now=None):
+        return self.psync("run", "nightly", *flags, code=code, now=now)
+
+    def ask(self, *words):
+        return json.loads(self.psync(*words, "--json").stdout)
+
+    def snapshots(self):
+        return sorted(self.dest.glob("2*"))
+
+    def start_slowly(self, now=None):
+        """A run that is in the middle of a new file, and stays there."""
+        write(self.source / "slow", os.urandom(3 << 20))
+        process = self.start("run", "nightly", "--bwlimit=100K", now=now)
+        wait_until(lambda: process.poll() is not None or self._is_copying())
+        assert process.poll() is None, process.communicate()
+        return process
+
+    def _is_copying(self):
+        for path in self.state.glob("*.progress"):
+            if path.stat().st_mtime > (self.source / "slow").stat().st_mtime and b"true" in path.read_bytes():
+                return True
+        return False
