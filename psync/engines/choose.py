@@ -154,16 +154,23 @@ class Chooser:
             site = AgentSite(host, options.remote_python, options.sudo or bool(options.rsync_path))
         else:
             site = _package(engine).site(host, options)
-        end = await site.open_end(connection, setup)
+        try:
+            async with asyncio.timeout(options.timeout):
+                end = await site.open_end(connection, setup)
+        except TimeoutError:
+            raise LinkLost(Exit.TIMEOUT, f"{host.label} has gone silent") from None
         stack.callback(end.close)
         try:
             undecided = options.engine == "auto" and (host.key, setup.dest is None) not in self._chosen
             if isinstance(end, AgentEnd) and undecided:
                 await self._await_agent(end, connection)
-            return Reached(site, connection, setup, end, await end.hello(), engine)
+            hello = await end.hello()
         except BaseException:
             end.close()
             raise
+        if end.abilities.note:
+            self._tell(Message("info", f"{host.label}: {end.abilities.note}"))
+        return Reached(site, connection, setup, end, hello, engine)
 
     async def _await_agent(self, end: AgentEnd, connection: Connection) -> None:
         """Raises Unavailable if something other than an agent answers, or nothing."""
@@ -171,12 +178,12 @@ class Chooser:
             async with asyncio.timeout(_PATIENCE):
                 await end.hello()
         except TimeoutError:
-            if end.channel._greeting is not None:
+            if not end.channel.greeted:
                 raise Unavailable(f"no agent answered within {_PATIENCE:g} s") from None
         except PsyncError as error:
             # Such a shell logs in for each command, and a refused login must not be repeated.
             maybe_refused = isinstance(error, LinkLost) and isinstance(connection, RshConnection)
-            if isinstance(error, NoAgent) or not (end.channel._greeting is None or maybe_refused):
+            if isinstance(error, NoAgent) or not (end.channel.greeted or maybe_refused):
                 raise Unavailable(error.message) from None
             raise
 

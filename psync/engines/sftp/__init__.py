@@ -1,7 +1,10 @@
 """The SFTP engine, for servers that run no command. It provides choose.Engine."""
 
+import getpass
+
 from psync.engines.choose import Join, Reached
 from psync.engines.relay import Relay
+from psync.engines.sftp.end import Brief
 from psync.engines.sftp.site import SftpSite
 from psync.link.host import Host
 from psync.options import Options
@@ -30,7 +33,8 @@ def unsupported(options: Options, is_source: bool) -> list[str]:
 
 
 def site(host: Host, options: Options) -> SftpSite:
-    return SftpSite(host, options.chown_group)
+    login = host.key.rpartition("@")[0] or getpass.getuser()
+    return SftpSite(host, Brief(login, options.chown_group, options.devices))
 
 
 def join(source: Reached, dest: Reached, options: Options) -> Join:

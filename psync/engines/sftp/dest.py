@@ -20,6 +20,7 @@ from psync.agent.messages import FENCED, Batch, Begun, Coding, Fault, Large, Not
 from psync.engines.ends import Moved, Named, Spans, Walk
 from psync.engines.sftp import wire
 from psync.engines.sftp.accounts import read_accounts
+from psync.engines.sftp.end import Brief
 from psync.engines.sftp.keeper import Keeper, attempt, each
 from psync.engines.sftp.places import Picks, locate
 from psync.engines.sftp.remote import Remote, SharedHandles, all_of, or_none
@@ -31,12 +32,12 @@ _MARK = 4  # hex digits at the end of a partial file's name, which stand for its
 class SftpDest(Keeper):
     """It makes no hard links and adopts nothing: -H and --link-dest are refused."""
 
-    def __init__(self, remote: Remote, setup: Setup) -> None:
-        super().__init__(remote, setup)
+    def __init__(self, remote: Remote, setup: Setup, brief: Brief) -> None:
+        super().__init__(remote, setup, brief)
         self._handles = SharedHandles(remote, wire.WRITING)
 
-    async def survey(self, login: str, chown_group: str | None) -> None:
-        setup = self._setup
+    async def _survey(self, brief: Brief) -> None:
+        setup, login, chown_group = self._setup, brief.login, brief.chown_group
         info, accounts = await asyncio.gather(locate(self._remote, setup), read_accounts(self._remote, login))
         self._accounts, self._target = accounts, Target(self._remote, info.root, setup.writing)
         picks, only = Picks(info.root), [info.name] if info.name else setup.only
@@ -48,8 +49,8 @@ class SftpDest(Keeper):
         if chown_group and chown_group.isdecimal() and not groups:  # nothing is known, so the server may refuse it
             groups[int(chown_group)] = ""
         groups.update((number, name) for name, number in accounts.groups.items() if number in groups)
-        info = info._replace(privileged=accounts.is_root, groups=list(groups.items()))
-        self._found([picks] if info.exists else [], accounts, None, info)
+        self._hello = self._hello._replace(dest=info._replace(privileged=accounts.is_root, groups=list(groups.items())))
+        self._prepare_walk([picks] if info.exists else [], accounts)
 
     @property
     def dest_walk(self) -> Walk:

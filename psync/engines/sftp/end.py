@@ -1,9 +1,11 @@
 """What an SFTP source and destination have in common."""
 
 import asyncio
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from psync.agent import coding, system
-from psync.agent.messages import DestInfo, Hello, Machine, Setup, SourceInfo
+from psync.agent.messages import Hello, Machine, Setup
 from psync.engines.ends import Abilities
 from psync.engines.sftp.accounts import Accounts
 from psync.engines.sftp.hashing import Hashing
@@ -14,13 +16,23 @@ from psync.engines.sftp.walk import SftpWalk
 from psync.errors import Exit, LinkLost
 
 
-class SftpEnd:
+class Brief(NamedTuple):
+    """What the first end needs to know besides its Setup."""
+
+    login: str
+    chown_group: str | None
+    devices: bool
+
+
+class SftpEnd(ABC):
     """One SFTP session. Only the end whose Setup `walks` has a walk, and a greeting that describes it."""
 
     abilities = Abilities(time_unit=SECOND, fenced=False, computes=False)
     _walk: SftpWalk
 
-    def __init__(self, remote: Remote, setup: Setup) -> None:
+    def __init__(self, remote: Remote, setup: Setup, brief: Brief) -> None:
+        self._brief = brief
+        self._surveyed = not setup.walks
         self._remote = remote
         self._setup = setup
         self._hashing = Hashing(remote)
@@ -36,7 +48,14 @@ class SftpEnd:
         return self._remote.session.received
 
     async def hello(self) -> Hello:
+        if not self._surveyed:
+            self._surveyed = True
+            await self._survey(self._brief)
         return self._hello
+
+    @abstractmethod
+    async def _survey(self, brief: Brief) -> None:
+        """Find the paths of the Setup, complete the greeting and prepare the walk."""
 
     async def lost(self) -> Exception:
         return await asyncio.shield(self._remote.session.failure)
@@ -44,9 +63,9 @@ class SftpEnd:
     def close(self) -> None:
         self._remote.session.fail(LinkLost(Exit.SSH, "the lane was closed"))
 
-    def _found(self, picks: list[Picks], accounts: Accounts, source: SourceInfo | None, dest: DestInfo | None) -> None:
-        self._hello = self._hello._replace(source=source, dest=dest)
-        self._walk = SftpWalk(Scanner(self._remote, self._setup, picks, accounts, self._hashing), self._hashed)
+    def _prepare_walk(self, picks: list[Picks], accounts: Accounts, refuses_devices: bool = False) -> None:
+        scanner = Scanner(self._remote, self._setup, picks, accounts, self._hashing, refuses_devices)
+        self._walk = SftpWalk(scanner, self._hashed)
 
     async def _hashed(self) -> int:
         await self._remote.real_path(b".")  # like an agent's, this answer takes a round trip, which callers may time

@@ -16,7 +16,7 @@ from psync.agent.entries import PERMISSIONS, Entry, split
 from psync.agent.folding import CASE, FORM
 from psync.agent.messages import INCOMPLETE, Batch, Fault, Setup, fault
 from psync.engines.sftp import wire
-from psync.engines.sftp.end import SftpEnd
+from psync.engines.sftp.end import Brief, SftpEnd
 from psync.engines.sftp.remote import Remote, all_of, or_none
 from psync.engines.sftp.target import Target, Ways
 from psync.engines.sftp.wire import Info
@@ -53,8 +53,8 @@ async def each(batch: Batch, doing: str, act: Callable[[int, bytes, Entry], Awai
 class Keeper(SftpEnd):
     """A batch of directories has each one's own path in its runs; the entries' names are not used."""
 
-    def __init__(self, remote: Remote, setup: Setup) -> None:
-        super().__init__(remote, setup)
+    def __init__(self, remote: Remote, setup: Setup, brief: Brief) -> None:
+        super().__init__(remote, setup, brief)
         self._target = Target(remote, setup.dest or b"", setup.writing)
         self._making: dict[bytes, asyncio.Future[None]] = {}
         self._in_turn = asyncio.Lock()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from psync.agent.entries import split
+from psync.agent.filters import Filter
 from psync.agent.messages import DestInfo, Fault, Root, Setup, SourceInfo, fault
 from psync.agent.sources import has_wildcard, parse_listed, parse_source
 from psync.engines.sftp import wire
@@ -89,6 +90,10 @@ async def mount_point(remote: Remote, path: bytes) -> bytes:
     return point
 
 
+def _unreadable(error: OSError) -> Fault:
+    return Fault(0, 0, fault(0, error, "read this source").text)
+
+
 async def resolve(remote: Remote, setup: Setup) -> tuple[list[Picks], SourceInfo]:
     reading, home, listed = setup.reading, remote.real_path(b"."), setup.picks is not None
     typed = [path for some in await all_of(_expand(remote, given) for given in setup.sources or []) for path in some]
@@ -97,32 +102,34 @@ async def resolve(remote: Remote, setup: Setup) -> tuple[list[Picks], SourceInfo
     else:
         wanted = [parse_listed(typed[0] or b".", line, reading.relative) for line in setup.picks.split(b"\0") if line]
 
-    async def is_directory(shown: bytes, base: bytes, path: bytes, contents: bool) -> bool | OSError:
+    async def is_directory(shown: bytes, base: bytes, path: bytes, contents: bool) -> bool | Fault:
         if b".." in (shown if listed else path).split(b"/"):
-            return OSError(errno.EINVAL, "a relative path cannot hold '..'; put '/./' after it")
+            return _unreadable(OSError(errno.EINVAL, "a relative path cannot hold '..'; put '/./' after it"))
         full = os.path.join(base, path)
         try:
             mode = (await (remote.stat(full) if contents else remote.lstat(full))).mode
         except OSError as error:
-            return error
+            return _unreadable(error)
         if contents and not stat.S_ISDIR(mode):
-            return OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+            return _unreadable(OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)))
         follows = stat.S_ISLNK(mode) and (reading.copy_links or reading.copy_dirlinks)
         return await _is_directory(remote, full) if follows else stat.S_ISDIR(mode)
 
-    kinds: list[bool | OSError] = []
+    kinds: list[bool | Fault] = []
     for start in range(0, len(wanted), _AT_ONCE):
         kinds += await all_of(is_directory(*each) for each in wanted[start : start + _AT_ONCE])
     picks: dict[bytes, Picks] = {}
-    info, named = SourceInfo([], None, [], [], []), []
+    info, named, rules = SourceInfo([], None, [], [], []), [], Filter(reading.rules, reading.delete_excluded)
     for (shown, base, path, contents), is_dir in zip(wanted, kinds, strict=True):
-        if isinstance(is_dir, OSError):
-            info.faults.append((shown, Fault(0, 0, fault(0, is_dir, "read this source").text)))
+        if isinstance(is_dir, Fault):
+            info.faults.append((shown, is_dir))
             continue
         if is_dir and not (reading.recursive or reading.dirs):
             info.skipped.append(path or b".")
             continue
         chosen = picks.get(base) or picks.setdefault(base, Picks(os.path.join(await home, base)))
+        if b"/" in path and rules and rules.hides(path, is_dir, chosen.base):  # its parents are not implied
+            continue
         chosen.add(path)
         if contents:
             chosen.through.add(path)

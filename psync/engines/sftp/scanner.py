@@ -11,7 +11,7 @@ from psync.agent.chmod import Chmod
 from psync.agent.entries import PAGE, PLAIN, Entry, Extra, join, pack, split
 from psync.agent.filters import Filter, FilterError
 from psync.agent.folding import has_twins
-from psync.agent.messages import BARE, EMPTY, IMPLIED, MOUNT, NAMED, PARTIAL, TWINS, Folder, Setup, fault
+from psync.agent.messages import BARE, EMPTY, IMPLIED, MOUNT, NAMED, PARTIAL, TWINS, UNMAKABLE, Folder, Setup, fault
 from psync.agent.sources import is_unsafe_link
 from psync.agent.summing import Sum
 from psync.engines.sftp.accounts import Accounts
@@ -59,7 +59,16 @@ class _Row(NamedTuple):
 
 
 class Scanner:
-    def __init__(self, remote: Remote, setup: Setup, picks: list[Picks], accounts: Accounts, hashing: Hashing) -> None:
+    def __init__(
+        self,
+        remote: Remote,
+        setup: Setup,
+        picks: list[Picks],
+        accounts: Accounts,
+        hashing: Hashing,
+        refuses_devices: bool,
+    ) -> None:
+        self._refuses_devices = refuses_devices  # they would be made, with numbers that SFTP does not tell
         self.hash_name = ""
         self._remote = remote
         self._reading = reading = setup.reading
@@ -235,8 +244,8 @@ class Scanner:
         row = self._row(spot, part, name, info, extra, linked)
         if not row or row.hidden:
             return row
-        if self._is_source and (stat.S_ISCHR(info.mode) or stat.S_ISBLK(info.mode)):
-            raise OSError(errno.ENOTSUP, "SFTP does not tell a device's number")
+        if self._refuses_devices and (stat.S_ISCHR(info.mode) or stat.S_ISBLK(info.mode)):
+            raise OSError(UNMAKABLE, "SFTP does not tell a device's number; --no-devices leaves it out")
         if self._reading.checksum and stat.S_ISREG(info.mode):
             # A file that cannot be read gets a value that matches no other.
             checksum = await or_none(self._hashing.checksum(full, info.size, self.hash_name)) or os.urandom(8)

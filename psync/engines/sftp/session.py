@@ -44,9 +44,10 @@ class Session:
     async def start(self, connection: Connection) -> None:
         """Raises Unavailable, ChannelRefused or LinkLost."""
         self._stream = await connection.open_sftp(self, _HEAD.pack(5, wire.INIT, 3))
-        await asyncio.wait([self._greeted, self.failure], timeout=_PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+        patience = min(_PATIENCE, self._timeout / 2) if self._timeout else _PATIENCE
+        await asyncio.wait([self._greeted, self.failure], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         if not self._greeted.done():
-            self.fail(Unavailable(f"{self.label} did not answer as an SFTP server within {_PATIENCE:g} s"))
+            self.fail(Unavailable(f"{self.label} did not answer as an SFTP server within {patience:g} s"))
         if self.failure.done():
             self._stream.close()
             raise self.failure.result()

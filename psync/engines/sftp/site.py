@@ -1,10 +1,10 @@
 """Opening SFTP sessions on a host."""
 
-import getpass
 from dataclasses import dataclass
 
 from psync.agent.messages import Setup
 from psync.engines.sftp.dest import SftpDest
+from psync.engines.sftp.end import Brief
 from psync.engines.sftp.remote import Limits, Remote, ask_limits
 from psync.engines.sftp.session import Session
 from psync.engines.sftp.source import SftpSource
@@ -16,7 +16,7 @@ from psync.link.streams import Connection
 @dataclass
 class SftpSite:
     host: Host
-    chown_group: str | None
+    brief: Brief
     limits: Limits | None = None  # as the first session heard them
 
     async def open_end(self, connection: Connection | None, setup: Setup) -> SftpSource | SftpDest:
@@ -26,11 +26,7 @@ class SftpSite:
             await session.start(connection)
             self.limits = self.limits or await ask_limits(session)
             remote = Remote(session, self.limits)
-            end = SftpSource(remote, setup) if setup.dest is None else SftpDest(remote, setup)
-            if setup.walks:
-                login = self.host.key.rpartition("@")[0] or getpass.getuser()
-                await (end.survey(login) if isinstance(end, SftpSource) else end.survey(login, self.chown_group))
-            return end
+            return (SftpSource if setup.dest is None else SftpDest)(remote, setup, self.brief)
         except BaseException:
             session.fail(LinkLost(Exit.SSH, "the lane was closed"))
             raise

@@ -14,7 +14,7 @@ from psync.agent.reader import ATTEMPTS, KEPT_CHANGING, read_fault
 from psync.engines.ends import Spans, Walk
 from psync.engines.sftp import wire
 from psync.engines.sftp.accounts import read_accounts
-from psync.engines.sftp.end import SftpEnd
+from psync.engines.sftp.end import Brief, SftpEnd
 from psync.engines.sftp.places import resolve
 from psync.engines.sftp.remote import Read, Remote, SharedHandles, all_of
 from psync.engines.sftp.scanner import SECOND
@@ -42,22 +42,23 @@ def _seen(reads: list[Read]) -> list[Info]:
 class SftpSource(SftpEnd):
     """It removes nothing: --remove-source-files is refused."""
 
-    def __init__(self, remote: Remote, setup: Setup) -> None:
-        super().__init__(remote, setup)
+    def __init__(self, remote: Remote, setup: Setup, brief: Brief) -> None:
+        super().__init__(remote, setup, brief)
         self._roots, self._lone = setup.roots or [], setup.lone
         self._handles = SharedHandles(remote, wire.READING)
         reading = setup.reading
         follows = reading.copy_links or reading.copy_dirlinks or reading.copy_unsafe_links
         self._stat = remote.stat if follows else remote.lstat
 
-    async def survey(self, login: str) -> None:
+    async def _survey(self, brief: Brief) -> None:
         if self._setup.reading.one_file_system and not self._remote.offers(wire.STATVFS):
             label = self._remote.session.label
             raise PsyncError(Exit.UNSUPPORTED, f"{label} does not tell file systems apart over SFTP; leave out -x")
-        surveys = resolve(self._remote, self._setup), read_accounts(self._remote, login)
+        surveys = resolve(self._remote, self._setup), read_accounts(self._remote, brief.login)
         (picks, info), accounts = await asyncio.gather(*surveys)
         self._roots, self._lone = info.roots, info.lone
-        self._found(picks, accounts, info, None)
+        self._hello = self._hello._replace(source=info)
+        self._prepare_walk(picks, accounts, refuses_devices=brief.devices)
 
     @property
     def source_walk(self) -> Walk:

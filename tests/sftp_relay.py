@@ -1,0 +1,77 @@
+"""A remote shell for -e that leads to the real sftp-server, and makes it misbehave on the way.
+
+Usage: sftp_relay.py LOG QUIRK[=VALUE]... HOST COMMAND. Each request's kind and strings are appended to LOG.
+"""
+
+import os
+import struct
+import subprocess
+import sys
+import time
+
+READ, WRITE, LSTAT, DATA, STATUS = 5, 6, 7, 103, 101
+NO_SPACE = 14
+NAMES = {3: "open", 4: "close", 5: "read", 6: "write", 11: "opendir", 13: "remove", 18: "rename", 200: "extended"}
+
+
+def receive(stream):
+    head = stream.read(4)
+    if len(head) < 4:
+        sys.exit()
+    return stream.read(int.from_bytes(head, "big"))
+
+
+def send(stream, packet):
+    stream.write(len(packet).to_bytes(4, "big") + packet)
+    stream.flush()
+
+
+def first_string(packet):
+    return packet[9 : 9 + int.from_bytes(packet[5:9], "big")]
+
+
+def main():
+    log, *words, _host, command = sys.argv[1:]
+    quirks = dict(word.partition("=")[::2] for word in words)
+    if "deny" in quirks:
+        command = command.replace("exec sftp-server", f"exec sftp-server -P {quirks['deny']}")
+    server = subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    moved = changes = 0
+    sys.stdout.buffer.write(quirks.get("banner", "").encode())
+    while True:
+        request = receive(sys.stdin.buffer)
+        kind, what = request[0], first_string(request)
+        if kind in NAMES:
+            with open(log, "a") as file:
+                print(NAMES[kind], repr(what), len(request), file=file)
+        moved += len(request) * (kind == WRITE)
+        if moved > int(quirks.get("stall", 1 << 62)):
+            sys.stdin.buffer.read()
+            return
+        if kind == WRITE and moved > int(quirks.get("full", 1 << 62)):
+            send(sys.stdout.buffer, bytes([STATUS]) + request[1:5] + struct.pack(">III", NO_SPACE, 0, 0))
+            continue
+        if kind == WRITE and "drop-writes" in quirks:
+            send(sys.stdout.buffer, bytes([STATUS]) + request[1:5] + bytes(12))
+            continue
+        if kind == READ and "short-reads" in quirks:
+            request = request[:-4] + struct.pack(">I", min(int.from_bytes(request[-4:], "big"), 10_000))
+        if "swap" in quirks and os.path.isdir(quirks["swap"]) and kind == LSTAT and "listed" in quirks:
+            os.rename(quirks["swap"], quirks["swap"] + "-moved")
+            os.symlink(quirks.pop("outside"), quirks.pop("swap"))
+        send(server.stdin, request)
+        reply = receive(server.stdout)
+        if "swap" in quirks and b"doomed" in reply:
+            quirks["listed"] = ""
+        if reply[0] == DATA and b"restless" in reply[:20] and changes < int(quirks.get("rewrite-times", 0)):
+            changes += 1
+            with open(quirks["rewrite"], "r+b") as file:
+                file.write(b"restless %03d" % changes)
+            os.utime(quirks["rewrite"], (0, time.time() - 1000 + changes))
+        if "rename" in quirks:
+            old, new = quirks["rename"].split(":")
+            reply = reply.replace(old.encode(), new.encode())
+        send(sys.stdout.buffer, reply)
+
+
+main()
