@@ -11,6 +11,7 @@ import pytest
 
 from bench.treediff import differences
 from psync.state import memory
+from tests.sshd import USER
 
 KIB, MIB = 1 << 10, 1 << 20
 BOTH_WAYS = pytest.mark.parametrize("route", ["push", "pull"])
@@ -116,10 +117,10 @@ def test_whole_files(trees, route, flags):
     assert trees.sync(route, flags).matched_bytes == 0
 
 
-def test_a_fast_link_gets_whole_files_unless_told_otherwise(trees, tmp_path, monkeypatch):
+def test_a_fast_link_gets_whole_files_unless_told_otherwise(trees, tmp_path, monkeypatch, shared_sshd):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     for rate, flags, is_delta in [(2e9, "-a", False), (2e9, "-a --no-W", True), (1e7, "-a", True)]:
-        memory.remember("link-rate-1", " > far", [rate, 10.0])
+        memory.remember("link-rate-1", f" > {USER}@127.0.0.1:{shared_sshd.port}", [rate, 10.0])
         trees.edit("file", noise(MIB), noise(MIB) + b"more")
         assert bool(trees.sync("push", flags).matched_bytes) == is_delta
 
@@ -148,7 +149,7 @@ def test_the_basis_may_be_in_link_dest(trees, tmp_path):
 
 @pytest.mark.parametrize(("route", "flags"), [("push", "-a --delete"), ("pull", "-a --delete"), ("push", "-a")])
 def test_renamed_and_moved_files(trees, route, flags):
-    moves = {f"photos/{n % 3}/{n}.jpg": (f"albums/{n % 3}/{n}.jpg", 4 * KIB) for n in range(100)}
+    moves = {f"photos/{n % 50}/{n}.jpg": (f"albums/{n % 2}/{n}.jpg", 4 * KIB) for n in range(100)}
     moves |= {"a/film": ("z/other name", 5 * MIB), "z/deep/song": ("a/tune", MIB)}
     for seed, (old, (new, size)) in enumerate(moves.items()):
         put(trees.dest / old, noise(size, seed))

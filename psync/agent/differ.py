@@ -11,7 +11,7 @@ from .coding import MAX_DATA, hasher, seal
 from .entries import Entry, numbers
 from .matching import Signature
 from .messages import Batch, Coding, Large, Sealed, Stamp
-from .reader import Outgrown, Reader
+from .reader import Outgrown, Reader, read_whole
 
 T = TypeVar("T")
 
@@ -39,6 +39,8 @@ class Differ:
         matching.check_copies(copies, file.entry.size)
         digest, blocks = hasher(hash_name), matching.cut_up(copies, block)
         spans = [(new, length) for new, _, length in copies]
+        if spans and 2 * sum(length for _, length in spans) < sum(spans[-1]) - spans[0][0]:
+            spans = []  # scattered reads must not drop what lies between them from the cache
         return self._visit(file, spans, lambda read: b"".join([digest(read(new, size)) for new, _, size in blocks]))
 
     def sign(self, file: Large, starts: bytes, block: int, hash_name: str) -> bytes:
@@ -55,7 +57,7 @@ class Differ:
         try:
             fd, info = self._reader.open(directory, entry)
             try:
-                data, info = self._reader.whole(fd, info, min(entry.size, MAX_DATA))
+                data, info = read_whole(fd, info, min(entry.size, MAX_DATA))
             finally:
                 os.close(fd)
         except (OSError, Outgrown):

@@ -35,7 +35,7 @@ class Signature(NamedTuple):
 
 def block_size(size: int) -> int:
     """A power of two near the square root, which balances the signature against what an edit costs."""
-    wanted = max(min(int((16 * size) ** 0.5), 32 << 10), 2 * size // MOST_BLOCKS, 512)
+    wanted = max(min(int((16 * size) ** 0.5), 32 << 10), 2 * size // MOST_BLOCKS, 2048)
     return min(1 << wanted.bit_length() - 1, LARGEST_BLOCK)
 
 

@@ -97,29 +97,35 @@ class Patcher:
     def rebuild(self, batch: Batch, recipes: list[Recipe], coding: Coding, body: Bytes, reply: Reply) -> list[int]:
         """Write the files that come out with the right hash. Returns the places of the others."""
         items, literal, digest = list(batch.items()), unseal(body, coding) if body else b"", hasher(coding.hash)
-        if len(recipes) != len(items) or any(entry.size > MAX_DATA for _, _, entry in items):
+        content.checked_size([(0, entry.size) for _, _, entry in items], MAX_DATA)
+        if len(recipes) != len(items):
             raise ProtocolError("recipes that differ from their listing")
-        ticket, pattern = self._writer.begin(batch, reply)
-        writing, missed, used = self._target.writing, [], 0
-        put = content.write_sparse if writing.sparse and not writing.inplace else content.write_at
-
-        def fill(fd: int) -> Entry:
-            put(fd, 0, data or b"")
-            return entry
-
-        for (at, directory, entry), recipe in zip(items, recipes):
+        # All are read before any is written: opening a basis may close the directory that the writer holds.
+        made: dict[int, bytes] = {}
+        used = 0
+        for (at, _, entry), recipe in zip(items, recipes):
             matching.check_copies(recipe.copies, entry.size)
             between = []
             for _, length in matching.gaps(recipe.copies, entry.size) if recipe.hash else ():
                 between.append(literal[used : used + length])
                 used += length
             data = self._assemble(recipe, between, digest) if recipe.hash else None
-            if data is None or len(data) != entry.size:
-                missed.append(at)
-            else:
+            if data is not None and len(data) == entry.size:
+                made[at] = data
+
+        ticket, pattern = self._writer.begin(batch, reply)
+        writing = self._target.writing
+        put = content.write_sparse if writing.sparse and not writing.inplace else content.write_at
+
+        def fill(fd: int) -> Entry:
+            put(fd, 0, made[at])
+            return entry
+
+        for at, directory, entry in items:
+            if at in made:
                 self._writer.store(ticket, pattern % at, at, directory, entry, fill)
         self._committer.add(ticket)
-        return missed
+        return [at for at, _, _ in items if at not in made]
 
     def _assemble(self, recipe: Recipe, between: list[memoryview | bytes], digest: Hash) -> bytes | None:
         for basis in recipe.bases:

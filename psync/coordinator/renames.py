@@ -8,7 +8,7 @@ import sqlite3
 import stat
 from collections.abc import Iterator
 
-from psync.agent.entries import Entry, join, split
+from psync.agent.entries import Entry, join, same_time, split
 from psync.agent.messages import Folder
 from psync.coordinator.compare import pair_up
 from psync.coordinator.march import Pair
@@ -42,10 +42,12 @@ def _fields(directory: bytes, entry: Entry) -> dict[str, bytes | int]:
 
 class Leftovers:
     def __init__(self, options: Options, opened: Opened) -> None:
+        self._options = options
         self._possible = is_possible(options, opened)
         early = options.delete in ("before", "during")
         self.is_wanted = self._possible and opened.dest.exists and not (early or opened.dest.name or options.existing)
         self.size = 0  # bytes in the table
+        self.fresh = 0  # bytes of the files that only the source has
         self.edited = 0  # bytes of old versions that are about to be the basis of a delta
         self.has_folders = False  # some directory is the destination's alone
         self._budget = _BUDGET
@@ -63,7 +65,9 @@ class Leftovers:
         """Called with each pair whose listings were fetched."""
         if not pair.path and not (pair.dest and any(pair.dest.counts)):
             self.is_wanted = False  # a first copy
-        if self._possible and pair.dest_pages:
+        if pair.source and not pair.dest_pages:
+            self.fresh += pair.source.size
+        elif self._possible and pair.dest_pages:
             with contextlib.suppress(sqlite3.Error):  # without room for the table, files are sent
                 for old in self._extras(pair):
                     if self._table is None:
@@ -76,13 +80,21 @@ class Leftovers:
     def _extras(self, pair: Pair) -> Iterator[Entry]:
         for entry, old in pair_up(pair.source_pages, pair.dest_pages):
             if old is None:
-                continue
-            if entry is None:
+                self.fresh += entry.size if entry and stat.S_ISREG(entry.mode) else 0
+            elif entry is None:
                 self.has_folders |= stat.S_ISDIR(old.mode)
                 if self.is_wanted and stat.S_ISREG(old.mode) and old.size >= LEAST_MOVED:
                     yield old
-            elif entry.size >= LEAST_EDITED and (entry.size, entry.mtime) != (old.size, old.mtime):
+            elif entry.size >= LEAST_EDITED and self._looks_edited(entry, old):
                 self.edited += min(entry.size, old.size)
+
+    def _looks_edited(self, entry: Entry, old: Entry) -> bool:
+        """A forecast for the tuner, made before the planner's verdict."""
+        options = self._options
+        if options.ignore_existing or (options.update and old.mtime > entry.mtime):
+            return False
+        on_time = options.size_only or same_time(entry.mtime, old.mtime, options.modify_window)
+        return entry.size != old.size or not on_time or options.ignore_times
 
     def candidates(self, directory: bytes, entry: Entry) -> list[bytes]:
         """Paths of files that may have the content of a new one, likeliest first."""

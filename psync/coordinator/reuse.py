@@ -45,7 +45,7 @@ class Reuse:
         self.held: Spool[Sorted] = Spool()
         self._plan, self._leftovers = context.plan, context.leftovers
         self._held_since = 0.0
-        self._ever_held = self._held_size = self._nominated = self._unknown = 0
+        self._ever_held = self._edited = self._nominated = self._unknown = 0
         self._settled = Counter[str]()
         context.pool.doubtful = self.doubtful
 
@@ -54,9 +54,14 @@ class Reuse:
         if not self.worth:
             return 0
         leftovers = self._leftovers
-        moved = self._nominated if self._unknown > _DISPROOF + self._nominated else leftovers.size
-        moved = max(moved - self._settled["recover"], self._held_size * leftovers.has_folders)
-        return max(leftovers.edited - self._settled["patch"], 0) + moved
+        planned = self._plan.complete.is_set()
+        all_sorted = planned and not self._plan.work  # the forecasts are no longer needed
+        edited, fresh = (self._edited, self._ever_held) if all_sorted else (leftovers.edited, leftovers.fresh)
+        moved = self._nominated
+        if leftovers.is_wanted and self._unknown <= _DISPROOF + moved:
+            more_may_come = leftovers.has_folders and not planned
+            moved = max(moved, min(fresh - self._unknown, fresh if more_may_come else leftovers.size))
+        return max(edited - self._settled["patch"], 0) + max(moved - self._settled["recover"], 0)
 
     def settle(self, way: str, size: int) -> None:
         """So many bytes are no longer in doubt."""
@@ -83,9 +88,9 @@ class Reuse:
                 (fresh if renames and entry.size >= LEAST_MOVED else plain).add(entry, diff)
             else:
                 (edited if entry.size >= LEAST_EDITED else plain).add(entry, diff)
+        self._edited += sum([entry.size for entry in edited.entries])
         if fresh.entries:
-            size = sum([entry.size for entry in fresh.entries])
-            self._ever_held, self._held_size = self._ever_held + size, self._held_size + size
+            self._ever_held += sum([entry.size for entry in fresh.entries])
             self._held_since = self._held_since or time.monotonic()
             self.held.put(fresh, len(fresh.entries))
         return [part for part in (plain, edited) if part.entries]
@@ -93,11 +98,11 @@ class Reuse:
     def release(self) -> list[Chunk]:
         """The next of the held files, with whatever candidates are known by now."""
         chunk = self.held.take()
-        self._held_size -= sum([entry.size for entry in chunk.entries])
-        plain, moved = Sorted.empty(chunk, "send"), Sorted.empty(chunk, "recover")
         if not (self._leftovers.size and self.worth):
             chunk.way = "send"
+            self._unknown += sum([entry.size for entry in chunk.entries])
             return [chunk]
+        plain, moved = Sorted.empty(chunk, "send"), Sorted.empty(chunk, "recover")
         for entry, diff in zip(chunk.entries, chunk.diffs, strict=True):
             if bases := self._leftovers.candidates(chunk.directory, entry):
                 moved.add(entry, diff).bases[entry.name] = bases

@@ -26,7 +26,7 @@ class Worth:
     def __init__(self, options: Options, opened: Opened, pool: Pool) -> None:
         self._options, self._pool = options, pool
         self._possible = is_possible(options, opened)
-        self._key = " > ".join(side.site.host.label if side.site.host else "" for side in opened.route.sides)
+        self._key = " > ".join(side.site.host.key if side.site.host else "" for side in opened.route.sides)
         self._measured = 0.0
         self._decides = self._possible and options.whole_file is None and not options.bwlimit
         self._recalled = memory.recall(_TOPIC, self._key) if self._decides else None
