@@ -8,7 +8,7 @@ from array import array
 from typing import Any, Sequence
 
 from .attributes import ACL_GROUP, ACL_USER, ACLS, acl_entries
-from .entries import KIND, PLAIN, Entry, column
+from .entries import KIND, PLAIN, Entry, Extra, column
 from .frames import dumps
 from .messages import Column, Reading
 
@@ -44,20 +44,24 @@ class Sum:
 
     def add(self, rows: Sequence[Sequence[Any]], plain: bool) -> None:
         """The next entries in order. `plain`: all are regular files with nothing extra."""
-        files = rows
+        files: list[Sequence[Any]] = list(rows) if plain else []
         if not plain:
-            files = [row for row in rows if row[1] & KIND == stat.S_IFREG and row[6] is PLAIN]
             for row in rows:
-                if row[1] & KIND == stat.S_IFDIR:
+                extra = row[6]
+                if row[1] & KIND == stat.S_IFREG and (extra is PLAIN or extra == Extra(checksum=extra.checksum)):
+                    files.append(row)
+                elif row[1] & KIND == stat.S_IFDIR:
                     self.counts[1] += 1
                     self._names.update(row[0] + b"\0")
-                elif row[1] & KIND != stat.S_IFREG or row[6] is not PLAIN:
+                else:
                     self._add_rare(Entry._make(row))
         if not files:
             return
-        names, modes, uids, gids, sizes, mtimes, _ = zip(*files)
+        names, modes, uids, gids, sizes, mtimes, extras = zip(*files)
         self._hash.update(b"%d/%s/" % (len(names), b"\0".join(names)))
         self._hash.update(column(sizes + mtimes + (modes if self._reading.modes else ())))
+        if self._reading.checksum:
+            self._hash.update(b"".join([extra.checksum or b"?" for extra in extras]))
         self._uids.extend(uids)
         self._gids.extend(gids)
         self.counts[0] += len(names)
