@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 USER = pwd.getpwuid(os.getuid()).pw_name
-_NOT_INHERITED = ("SSH_", "XDG_", "RSYNC_", "DISPLAY", "WAYLAND_DISPLAY", "KRB5")
+_NOT_INHERITED = ("SSH_", "XDG_", "RSYNC_", "DISPLAY", "WAYLAND_DISPLAY", "KRB5", "PYTHONDONTWRITEBYTECODE")
 
 
 def keygen(path, kind="ed25519", passphrase=""):
