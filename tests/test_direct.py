@@ -124,6 +124,7 @@ async def test_the_other_agent_can_only_fill_the_files_that_were_named(tmp_path,
             end.ask("lander", "watch", "None", TOKEN)
             committed = end.channel.second_reply()
             end.ask("lander", "land", "None", TOKEN, named, coding)
+            end.channel.second_reply()
             return committed
 
         secured.sendall(frames.encode(frames.REPLY, 1, Notes([], [], []), len(body)) + body)

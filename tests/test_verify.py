@@ -77,7 +77,7 @@ def test_links_acls_attributes_and_holes_count_only_under_their_flags(runner_for
         subprocess.run(["cp", "-a", "--sparse=never", "--remove-destination", source / name, dest / name], check=True)
     os.remove(dest / "twin-b")
     os.link(dest / "twin-a", dest / "twin-b")
-    setfacl("-m", "u:1:r", dest / "acl")
+    setfacl("-nm", "u:1:r", dest / "acl")
     setfacl("-k", dest / "shared")
     os.setxattr(dest / "tagged", "user.colour", b"other")
     shutil.copystat(source, dest)
@@ -167,6 +167,7 @@ def test_an_interrupted_run_is_carried_on(runner_for, tmp_path):
     flip(dest / "a/found")
     flip(dest / "z/later")
     for top in (source, dest):  # enough to hash that the walk is still there when the signal comes
+        punch(top / "z/pause", 3 * 10**11)  # outlasts a scanner's turn, so that z is handed in alone
         (top / "z/slow").mkdir()
         for number in range(40):
             punch(top / f"z/slow/{number}", 10**12)
@@ -177,6 +178,7 @@ def test_an_interrupted_run_is_carried_on(runner_for, tmp_path):
         assert process.wait() == 20
     for top in (source, dest):
         shutil.rmtree(top / "z/slow")
+        os.remove(top / "z/pause")
     flip(dest / "a/passed")
     (source / "z/zz").mkdir()
     earlier = [("a/found", "corrupt", "content"), ("z/later", "corrupt", "content"), ("z/zz", "missing", "-")]

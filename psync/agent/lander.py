@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable
 
-from . import frames
+from . import frames, meter
 from .frames import Frame
 from .messages import Batch, Coding, Fault, Landed, Large, Notes, Stamp, fault
 from .partials import Partials
@@ -58,7 +58,8 @@ class Lander:
     def _expect(self, token: bytes, write: Callable[[Frame], Landed], reply: Reply) -> None:
         def take(frame: Frame | str) -> None:
             try:
-                landed = Landed(0, broken=frame) if isinstance(frame, str) else write(frame)
+                with meter.timing():
+                    landed = Landed(0, broken=frame) if isinstance(frame, str) else write(frame)
             except OSError as error:
                 landed = Landed(0, fault=fault(0, error, "write"))
             reply(landed)

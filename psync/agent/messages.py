@@ -85,7 +85,6 @@ class Machine(NamedTuple):
     hashes: list[str]
     compressors: list[str]
     python: str
-    bytecode: str = ""  # equal on two interpreters that can share compiled code
 
 
 class Fault(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import frames
+from . import frames, meter
 from .messages import Batch, Coding, Large, Stamp
 from .reader import Reader
 from .sockets import Sockets
@@ -17,14 +17,16 @@ class Shipper:
         self._reader = reader
 
     def ship(self, token: bytes, batch: Batch, coding: Coding) -> None:
-        self._sockets.wire(token).send(frames.REPLY, *self._reader.read(batch, coding))
+        with meter.timing():
+            self._sockets.wire(token).send(frames.REPLY, *self._reader.read(batch, coding))
 
     def ship_spans(
         self, token: bytes, file: Large, spans: list[tuple[int, int]], coding: Coding, only: Stamp | None
     ) -> None:
         wire = self._sockets.wire(token)
         try:
-            stamp, body = self._reader.read_spans(file, spans, coding)
+            with meter.timing():
+                stamp, body = self._reader.read_spans(file, spans, coding)
         except OSError:
             wire.send(frames.FAILURE, None)
             raise

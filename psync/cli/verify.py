@@ -4,9 +4,7 @@ import json
 import os
 import shlex
 from dataclasses import dataclass, field
-from typing import Annotated, BinaryIO, get_args
-
-import typer
+from typing import BinaryIO, get_args
 
 from psync.cli.arguments import Command, InfoWanted, parse_command
 from psync.cli.bar import Bar
@@ -24,8 +22,6 @@ from psync.errors import Exit, PsyncError
 from psync.events import Counts, Message, Progress, Summary
 
 FORMAT_VERSION = 1
-# Every word is left to the sync's parser, which alone knows that in `--exclude --restart` the second is a pattern.
-CONTEXT_SETTINGS = {"ignore_unknown_options": True, "allow_interspersed_args": False, "help_option_names": []}
 _ARCHIVE = {"recursive", "dirs", *FLAGS["-a"].sets}
 _HELP = """\
 Usage: psync verify [FLAGS] SRC... DEST
@@ -48,11 +44,11 @@ class _Words:
     restart: bool = False
 
 
-def verify(words: Annotated[list[str] | None, typer.Argument()] = None) -> int:
+def verify(words: list[str]) -> int:
     """Compare two trees by content, and change nothing."""
     console = Console()
     try:
-        own = _take_own(words or [])
+        own = _take_own(words)
         command = _parse(own.sync)
         repairs = _RepairList(own.repair_list) if own.repair_list is not None else None
     except InfoWanted:
@@ -70,6 +66,7 @@ def verify(words: Annotated[list[str] | None, typer.Argument()] = None) -> int:
 
 
 def _take_own(argv: list[str]) -> _Words:
+    """Part verify's own flags from the sync's. In `--exclude --restart` the second word is a pattern."""
     own, words = _Words(), iter(argv)
     for word in words:
         name, equals, value = word.partition("=")
@@ -118,6 +115,8 @@ class _RepairList:
 
     def add(self, finding: Finding) -> None:
         if finding.verdict == "extra" or "source" in finding.aspects or "vanished" in finding.aspects:
+            return
+        if finding.path == b".":  # in a list that would mean all of its entries
             return
         try:
             for path in filter(None, (finding.partner, finding.path)):

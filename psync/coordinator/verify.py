@@ -81,9 +81,8 @@ class _Verifier:
         self._job = job
         self._tell = tell
         # --update and --ignore-existing would pass over the very files that differ.
-        self._options = replace(
-            job.options, checksum=True, dry_run=True, update=False, ignore_existing=False, remove_source_files=False
-        )
+        options = replace(job.options, checksum=True, update=False, ignore_existing=False)
+        self._options = replace(options, dry_run=True, remove_source_files=False, direct=False)
         self._floor = b""
         self._between_directories = True
         self._total = Progress(0, 0, 0, 0, 1, planned=False)

@@ -25,9 +25,7 @@ async def go_direct(opened: Opened, options: Options, tell: Callable[[Message], 
     if not hosts:
         tell(Message("notice", "--direct is not needed: a local copy uses no network"))
         return opened
-    if not (isinstance(source, AgentEnd) and isinstance(dest, AgentEnd)):
-        tell(Message("notice", f"--direct needs Python on the server; using the {opened.engine} engine over SSH"))
-        return opened
+    assert isinstance(source, AgentEnd) and isinstance(dest, AgentEnd)  # no other engine is chosen under --direct
     from psync.engines.native.keys import make_keys
 
     remote = bool(opened.route.sides[0].site.host), bool(opened.route.sides[1].site.host)
