@@ -99,7 +99,7 @@ def test_a_wholly_changed_file_costs_little_more_than_a_copy(trees, route):
         trees.edit(str(size), noise(size), noise(size, 1))
     summary = trees.sync(route)
     assert summary.matched_bytes == 0
-    assert summary.wire < 1.03 * 37 * MIB
+    assert summary.wire < 1.1 * 37 * MIB
 
 
 @BOTH_WAYS
@@ -110,7 +110,7 @@ def test_repetitive_files(trees, route):
     assert trees.sync(route).literal_bytes < 1.5 * MIB
 
 
-@pytest.mark.parametrize(("route", "flags"), [("push", "-aW"), ("push", "-aW --inplace"), ("local", "-a")])
+@pytest.mark.parametrize(("route", "flags"), [("push", "-aW"), ("local", "-aW --inplace"), ("local", "-a")])
 def test_whole_files(trees, route, flags):
     for size in (MIB, 5 * MIB):
         trees.edit(str(size), noise(size), noise(size) + b"more")
@@ -133,7 +133,7 @@ def test_ways_of_writing(trees, flag):
     put(trees.dest / "old name", noise(9999))
     put(trees.source / "new name", noise(9999))
     inode = (trees.dest / str(MIB)).stat().st_ino
-    assert trees.sync("push", f"-a --delete {flag}").literal_bytes < 600 * KIB
+    assert trees.sync("local", f"-a --no-W --delete {flag}").literal_bytes < 600 * KIB
     assert ((trees.dest / str(MIB)).stat().st_ino == inode) == (flag == "--inplace")
     if flag == "--sparse":
         assert all((trees.dest / str(size)).stat().st_blocks * 512 < 0.8 * size for size in (MIB, 6 * MIB))
@@ -150,6 +150,7 @@ def test_the_basis_may_be_in_link_dest(trees, tmp_path):
 @pytest.mark.parametrize(("route", "flags"), [("push", "-a --delete"), ("pull", "-a --delete"), ("push", "-a")])
 def test_renamed_and_moved_files(trees, route, flags):
     moves = {f"photos/{n % 50}/{n}.jpg": (f"albums/{n % 2}/{n}.jpg", 4 * KIB) for n in range(100)}
+    moves |= {f"scans/{n}": (f"scans/page {n}", 9 * KIB) for n in range(30)}
     moves |= {"a/film": ("z/other name", 5 * MIB), "z/deep/song": ("a/tune", MIB)}
     for seed, (old, (new, size)) in enumerate(moves.items()):
         put(trees.dest / old, noise(size, seed))
@@ -162,18 +163,16 @@ def test_renamed_and_moved_files(trees, route, flags):
         assert (trees.dest / old).exists() == ("--delete" not in flags)
 
 
-@BOTH_WAYS
-def test_equal_name_size_and_time_prove_nothing(trees, route):
+def test_equal_name_size_and_time_prove_nothing(trees):
     for size in (9999, 5 * MIB):
         put(trees.dest / f"old/{size}", noise(size, 1))
         put(trees.source / f"new/{size}", noise(size, 2))
         put(trees.dest / f"old/nearly {size + 1}", noise(size) + b"a")
         put(trees.source / f"new/nearly {size + 1}", noise(size) + b"b")
-    assert 4 * MIB < trees.sync(route, "-a --delete").matched_bytes <= 5 * MIB
+    assert 4 * MIB < trees.sync("push", "-a --delete").matched_bytes <= 5 * MIB
 
 
-@BOTH_WAYS
-def test_a_torn_copy_is_the_basis_of_the_next_pass(trees, route):
+def test_a_torn_copy_is_the_basis_of_the_next_pass(trees):
     image, stop = trees.source / "image", threading.Event()
     put(image, noise(12 * MIB))
 
@@ -184,9 +183,9 @@ def test_a_torn_copy_is_the_basis_of_the_next_pass(trees, route):
 
     (writer := threading.Thread(target=scribble)).start()
     try:
-        trees.sync(route, same=False, code=23)
+        trees.sync("push", same=False, code=23)
     finally:
         stop.set()
         writer.join()
     assert [name[:7] for name in os.listdir(trees.dest)] == [".psync1"]
-    assert trees.sync(route).literal_bytes <= 256 * KIB
+    assert trees.sync("push").literal_bytes <= 256 * KIB

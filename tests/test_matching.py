@@ -57,6 +57,12 @@ def test_cost_follows_the_edits(kind):
         assert hashed < 4 * len(new), seed
 
 
+def test_dense_edits_in_rows_that_begin_alike():
+    old = rows(random.Random(1), 2_000_000)
+    new = b"!".join(old[at : at + 40_000] for at in range(0, len(old), 40_000))
+    assert match(old, new, 4096)[0] < 0.15 * len(new)
+
+
 def test_reordered_parts_are_found():
     rng = random.Random(1)
     parts = [rng.randbytes(50_001) for _ in range(10)]

@@ -65,6 +65,18 @@ def keys_of(signature: Signature) -> list[bytes]:
     return [signature.marks[at : at + _KEY] for at in range(0, len(signature.marks), MARK)]
 
 
+def _around(window: bytes, probe: bytes, middle: int, end: int) -> Iterator[int]:
+    """The nearest few places of a probe on both sides. In a table's dump it may be in every row."""
+    after, before = middle - 1, middle
+    for _ in range(4):
+        after = window.find(probe, after + 1, end) % (end + 1)  # `end` if there is none
+        if after < end:
+            yield after
+        before = window.rfind(probe, 0, min(before + len(probe) - 1, end)) if before > 0 else -1
+        if before >= 0:
+            yield before
+
+
 class Search:
     """Blocks are compared in step. After a miss, `bytes.find` looks nearby for the next ones; failing that, every
     offset of one block is looked up among all the probes. That is slow, so it is done ever more rarely until
@@ -140,13 +152,8 @@ class Search:
             number = index + step * ahead
             if not 0 <= number < len(self._keys):
                 break
-            at, probe = place + step * ahead * block - low, self._probes[number]
-            places = [at] if 0 <= at <= high - low and window.startswith(probe, at) else []
-            at = window.find(probe, 0, end)
-            while at >= 0 and len(places) < 4:
-                places.append(at)
-                at = window.find(probe, at + 1, end)
-            for at in places:
+            expected, probe = place + step * ahead * block - low, self._probes[number]
+            for at in _around(window, probe, min(max(expected, 0), end), end):
                 if self._digest(view[at : at + block])[:_KEY] == self._keys[number]:
                     return number, low + at
         return None
@@ -159,11 +166,11 @@ class Search:
         index = self._by_key.get(self._digest(view[:block])[:_KEY])
         if index is not None:
             return index, place
-        present: set[bytes] = set()
+        present: Counter[bytes] = Counter()
         for offset in range(_PROBE):
             present.update(filter(self._uses.__contains__, self._cut(window, offset)))
         tries = _TRIES
-        for probe in sorted(present, key=lambda probe: (self._uses[probe], probe))[:_TRIES]:  # rare ones say most
+        for probe in sorted(present, key=lambda probe: present[probe] * self._uses[probe])[:_TRIES]:  # rare ones first
             at = -1
             for _ in range(min(tries, 8)):
                 at = window.find(probe, at + 1, end)

@@ -102,6 +102,7 @@ class Patcher:
             raise ProtocolError("recipes that differ from their listing")
         # All are read before any is written: opening a basis may close the directory that the writer holds.
         made: dict[int, bytes] = {}
+        hashes: dict[tuple[bytes, int], bytes] = {}
         used = 0
         for (at, _, entry), recipe in zip(items, recipes):
             matching.check_copies(recipe.copies, entry.size)
@@ -109,7 +110,7 @@ class Patcher:
             for _, length in matching.gaps(recipe.copies, entry.size) if recipe.hash else ():
                 between.append(literal[used : used + length])
                 used += length
-            data = self._assemble(recipe, between, digest) if recipe.hash else None
+            data = self._assemble(recipe, between, digest, hashes) if recipe.hash else None
             if data is not None and len(data) == entry.size:
                 made[at] = data
 
@@ -127,13 +128,20 @@ class Patcher:
         self._committer.add(ticket)
         return [at for at, _, _ in items if at not in made]
 
-    def _assemble(self, recipe: Recipe, between: list[memoryview | bytes], digest: Hash) -> bytes | None:
+    def _assemble(
+        self, recipe: Recipe, between: list[memoryview | bytes], digest: Hash, hashes: dict[tuple[bytes, int], bytes]
+    ) -> bytes | None:
+        """`hashes` keeps those of bases that were read whole, by path and size: many files may name the same ones."""
+        size = recipe.copies[0][2] if len(recipe.copies) == 1 and not (recipe.copies[0][1] or any(between)) else 0
         for basis in recipe.bases:
+            if size and hashes.get((basis, size), recipe.hash) != recipe.hash:
+                continue
             parts = between[:1]
             with self._basis(basis) as (read, _):
                 for (_, old, length), after in zip(recipe.copies, between[1:]):
                     parts += read(old, length), after
             data = b"".join(parts)
-            if digest(data) == recipe.hash:
+            hashes[basis, size] = digest(data)
+            if hashes[basis, size] == recipe.hash:
                 return data
         return None

@@ -19,6 +19,7 @@ from psync.options import Options
 LEAST_MOVED = 256  # a smaller file costs less to send than to ask about
 _DISTINCTIVE = 1 << 20  # from here on, an equal size alone is worth a look
 _MOST_CANDIDATES = 3
+_MOST_TWINS = 64  # small files that are written together share one tick of the clock
 _BUDGET = 100_000  # entries to list in directories that only the destination has, where nothing is deleted
 _FOLDER_COST = 10  # entries
 _SCHEMA = """
@@ -26,10 +27,11 @@ CREATE TABLE files (size INTEGER, name BLOB, folder BLOB, time INTEGER, director
 CREATE INDEX by_name ON files (size, name, folder);
 CREATE INDEX by_time ON files (size, time)
 """
+_SAME_TIME = "time = :time"
 _GUESSES = [  # best first
     "name = :name AND folder = :folder",
-    "time = :time",
     "name = :name",
+    _SAME_TIME,
     "time = :time - :time % 1000000000",
     f":size >= {_DISTINCTIVE}",
 ]
@@ -103,10 +105,13 @@ class Leftovers:
             if self._table and self._table.execute("SELECT 1 FROM files WHERE size = ?", (entry.size,)).fetchone():
                 fields = _fields(directory, entry)
                 for guess in _GUESSES:
-                    # The condition on the size alone is constant, so no guess scans the table.
-                    query = f"SELECT directory, name FROM files WHERE size = :size AND {guess} LIMIT {_MOST_CANDIDATES}"
+                    crowd = min(entry.size // LEAST_MOVED, _MOST_TWINS) if entry.size < _DISTINCTIVE else 0
+                    most = max(crowd * (guess == _SAME_TIME and not paths), _MOST_CANDIDATES)
+                    query = f"SELECT directory, name FROM files WHERE size = :size AND {guess} LIMIT {most}"
                     paths.update((join(*row), None) for row in self._table.execute(query, fields))
-        return list(paths)[:_MOST_CANDIDATES]
+                    if len(paths) >= _MOST_CANDIDATES:
+                        return list(paths)[:most]
+        return list(paths)
 
     def close(self) -> None:
         """Called at the end of the pass."""

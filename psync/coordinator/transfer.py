@@ -103,8 +103,9 @@ class Transfer:
             for running in (*self._running, waiting, measuring):
                 if running:
                     running.cancel()
+            if reuse.held:  # only a failure leaves any; otherwise the spool may serve another call
+                reuse.held.close()
             self._again.close()
-            reuse.held.close()
 
     def _raise_failure(self) -> None:
         if self._failure:
