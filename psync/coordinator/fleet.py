@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
 from psync.coordinator.crew import Crew, Gauge, OwnCrew
+from psync.engines.native.channel import NoAgent
 from psync.engines.opening import Opened
 from psync.errors import LinkLost, PsyncError
 from psync.link.streams import ChannelRefused
@@ -154,8 +155,8 @@ class Fleet:
                 self._reconcile()
             else:
                 self.lose(slot)
-        except PsyncError:
-            self.lose(slot)
+        except PsyncError as error:
+            self.lose(slot, error)
         else:
             slot.ready = True
             self._on_ready()
@@ -167,13 +168,19 @@ class Fleet:
             if not slot.berth.lanes:
                 self._drop(slot.berth)
 
-    def lose(self, slot: Slot) -> None:
+    def lose(self, slot: Slot, error: Exception | None = None) -> None:
         """A lane has died. It is replaced, but not for ever: a server that kills lanes gets fewer."""
         self._remove(slot)
         self._losses += 1
         if not any(other.ready for other in slot.berth.lanes):
             self._drop(slot.berth)
-        if self._losses > 4 * len(self.slots):
+        if isinstance(error, NoAgent):  # as under a limit on an account's logins or processes
+            self.refusal = f"the server ended a further session: {error}"
+            if slot.berth in self.berths:
+                self.most_channels = max(len(slot.berth.lanes), 1)
+            else:
+                self.most_connections = len(self.berths)
+        elif self._losses > 4 * len(self.slots):
             self.most_connections, self.most_channels = len(self.berths), max(len(self.berths[0].lanes), 1)
             self.refusal = "further lanes kept dying"
         self._reconcile()
@@ -181,18 +188,18 @@ class Fleet:
     def _remove(self, slot: Slot) -> None:
         if slot in slot.berth.lanes:
             slot.berth.lanes.remove(slot)
-            self._start(_quietly(slot.berth.crew.close_lane(slot.number)))
+            self._start(_quietly(slot.berth.crew.close_lane, slot.number))
 
     def _drop(self, berth: Berth) -> None:
         if berth.number and berth in self.berths:
             self.berths.remove(berth)
-            self._start(_quietly(berth.crew.close_trunk(berth.number)))
+            self._start(_quietly(berth.crew.close_trunk, berth.number))
 
     async def set_congestion(self, name: str) -> bool:
         """For every connection, now and later; whether the first took it."""
         self.congestion = name
         for berth in self.berths[1:]:
-            self._start(_quietly(berth.crew.set_congestion(berth.number, name)))
+            self._start(_quietly(berth.crew.set_congestion, berth.number, name))
         return await self.own.set_congestion(0, name)
 
     async def gauges(self) -> list[Gauge]:
@@ -217,6 +224,6 @@ class Fleet:
         return list(self._gauges.values())
 
 
-async def _quietly(call: Coroutine[Any, Any, object]) -> None:
+async def _quietly(call: Callable[..., Awaitable[object]], *arguments: object) -> None:
     with contextlib.suppress(LinkLost):
-        await call
+        await call(*arguments)

@@ -47,7 +47,7 @@ class Pool:
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
         ends = opened.lane.source, opened.lane.dest
-        self.by_process = any(getattr(end.abilities, "by_process", False) for end in ends)
+        self.by_process = any(end.abilities.by_process for end in ends)
         self._limit = None if self.by_process else options.bwlimit  # a process paces itself
         self._budget, self._budget_at = 0.0, time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -57,8 +57,9 @@ class Pool:
         """How much to put in one task: about a tenth of a second of one lane, and less towards the end."""
         if self.by_process:  # each task starts a process, so it has to last for seconds
             return min(max(self.remaining // (2 * self.fleet.wanted.lanes), 4 * MIB), 64 * MIB)
-        rates = [load.rate for slot in self.fleet.slots if (load := self._loads.get(slot)) and load.rate]
-        piece = min(int(sum(rates) / len(rates) / 10), 4 * MIB) if rates else 2 * LEAST_PIECE
+        # The freest lane is the one that will get it, and some lanes are many times as fast as others.
+        load = self._load(self._freest() or self.fleet.slots[-1])
+        piece = min(int(load.rate / 10), 4 * MIB) if load.rate else 2 * LEAST_PIECE
         if not self.comparing:
             piece = min(piece, self.remaining // (4 * self.fleet.wanted.lanes))
         piece = max(piece, LEAST_PIECE)
@@ -184,7 +185,7 @@ class Pool:
         # The first lane also carries the comparison, so its loss ends the pass.
         lane_died = isinstance(error, PsyncError) and slot.number != 0
         if lane_died and slot in slot.berth.lanes:
-            self.fleet.lose(slot)
+            self.fleet.lose(slot, error)
             self._loads.pop(slot, None)
         job.damaged += isinstance(error, LinkLost) and error.code == Exit.PROTOCOL
         if job.result.done():

@@ -85,7 +85,8 @@ class _Probe:
         return replace(found, streams=len(self._ends), connections=len(self._connections), refusal=self._refusal)
 
     async def _add_stream(self, connection: Connection) -> AgentEnd:
-        end = await self._site.open_end(connection, _SETUP)
+        # As in a sync, the first agent is the one that later ones are forked from.
+        end = await self._site.open_end(connection, _SETUP._replace(walks=not self._ends))
         self._stack.callback(end.close)
         await end.hello()
         self._ends.append(end)

@@ -57,7 +57,7 @@ class Sampler:
             wire=pool.wire,
             packets=sum(info.segments_sent if self._sends else info.segments_received for info in infos),
             troubled=sum(info.segments_resent if self._sends else info.segments_out_of_order for info in infos),
-            rtt=min((info.rtt for info in infos), default=0.0),  # a queue delays them all
+            rtt=sorted(info.rtt for info in infos)[len(infos) // 3] if infos else 0.0,  # a queue delays them all
             processor=sum(gauge.processor for gauge in gauges),
             source=self._source,
             dest=self._dest,

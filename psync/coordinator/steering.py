@@ -10,13 +10,14 @@ from psync.coordinator.plan import Plan
 from psync.coordinator.pool import Pool
 from psync.coordinator.sampling import Sampler
 from psync.coordinator.tasks import PER_ENTRY
+from psync.engines.native.socket_lane import SocketLane
 from psync.engines.opening import Opened
 from psync.events import Message
 from psync.options import Options
 from psync.state.memory import recall, remember
 from psync.tune.controller import Controller, Memo
 from psync.tune.evidence import Sample
-from psync.tune.facts import CHANNEL_WINDOW, SMALL_JOB, Facts, size_text
+from psync.tune.facts import CHANNEL_WINDOW, SMALL_JOB, Facts, size_text, sysctl
 
 _TICK = 0.1
 _TAIL_TICK = 0.03  # once all work is handed out, and only stragglers are left to find
@@ -32,17 +33,18 @@ class Steering:
         self._facts: Facts | None = None
         self._controller: Controller | None = None
         self._total = 0
-        self._done_before = ledger.bytes_done + PER_ENTRY * ledger.files_done  # by earlier passes
+        self._earlier_bytes, self._earlier_files = ledger.bytes_done, ledger.files_done  # done by earlier passes
 
     def nudge(self) -> None:
         """Take note of the work in sight. Every round trip by which the logins start sooner is one gained."""
         pool, ledger = self._pool, self._ledger
-        listed = ledger.bytes_total + PER_ENTRY * ledger.files_total - self._done_before - pool.doubtful() * 127 // 128
-        done = ledger.bytes_done + PER_ENTRY * ledger.files_done - self._done_before
-        matched = max(done - pool.delivered, 0)
+        # What the destination has, or probably has, needs hardly any lane.
+        matched = max(ledger.bytes_done - self._earlier_bytes - pool.content, 0) + pool.doubtful() * 127 // 128
+        listed = ledger.bytes_total - self._earlier_bytes + PER_ENTRY * (ledger.files_total - self._earlier_files)
         self._total = max(self._total, self._plan.expected, listed - matched)
         pool.comparing = not self._plan.complete.is_set()
-        pool.remaining = max((self._total if pool.comparing else listed - matched) - pool.delivered, 0)
+        crossed = pool.content + PER_ENTRY * (ledger.files_done - self._earlier_files)
+        pool.remaining = max((self._total if pool.comparing else listed - matched) - crossed, 0)
         if self._facts and not self._options.dry_run:
             # The state folder is opened only for a job that can use what it holds.
             if not self._controller and (self._total >= SMALL_JOB or self._facts.fixed_lanes or pool.is_saturated):
@@ -98,7 +100,7 @@ class Steering:
 
     async def _find_facts(self) -> Facts:
         opened, options, pool = self._opened, self._options, self._pool
-        caps = [getattr(end.abilities, "most_lanes", None) for end in (opened.lane.source, opened.lane.dest)]
+        caps = [end.abilities.most_lanes for end in (opened.lane.source, opened.lane.dest)]
         facts = Facts(
             *opened.machines,
             cores=system.cores(),
@@ -112,8 +114,11 @@ class Steering:
         tcp = pool.fleet.own.gauge_now().tcp.get(0)
         pool.rtt = tcp.min_rtt if tcp else await self._echo()
         facts = replace(facts, rtt=pool.rtt)
+        if isinstance(opened.lane, SocketLane):
+            allowed = sysctl(facts.sender, "net.ipv4.tcp_allowed_congestion_control")
+            return replace(facts, direct=True, bbr="bbr" in allowed.split())
         # Our own client grants a wide window, so sshd's binds only what it receives. The system's ssh has the same.
-        if (self._pushes or not tcp) and not options.direct:
+        if self._pushes or not tcp:
             facts = replace(facts, channel_window=CHANNEL_WINDOW)
         if not (self._pushes and tcp):
             return facts

@@ -17,6 +17,7 @@ _GAIN = 1.08  # less than this is noise
 _HOLDS = 0.97
 _SHIFT = 1.3  # a change by this factor means that the link or the disk is another one now
 _FIRST_REST, _LONGEST_REST = 4, 32  # readings between trials
+_DELAYED_ACK = 0.04  # seconds by which a sender that loss has stalled may answer late, with no queue at all
 _CORE_SHARE = 0.6  # of a core, that one process should need at most
 
 
@@ -65,7 +66,7 @@ class Controller:
         self._trial: _Trial | None = None
         self._usual: float | None = None  # goodput at this width
         self._resting, self._rest = 0, _FIRST_REST
-        self._tried_wider = False
+        self._tried_wider = self._is_wide_enough = False
         self._readings = 0
 
     @property
@@ -126,7 +127,7 @@ class Controller:
         ready_at, started = self._unsettled + 8 * rtt + 2 * facts.pace, self._samples[0].time
         if sample.time - started < max(5 * facts.pace, 4 * rtt) and not started < ready_at <= sample.time:
             return
-        reading, self._samples = Reading(self._samples), [sample]
+        reading, self._samples = Reading(self._samples, self._is_wide_enough), [sample]
         self.verdict.add(reading, facts)
         if started < ready_at or not reading.saturated:
             return
@@ -142,12 +143,13 @@ class Controller:
     def finish(self) -> None:
         """Count the samples since the last reading."""
         if len(self._samples) > 2:
-            self.verdict.add(Reading(self._samples), self.facts)
+            self.verdict.add(Reading(self._samples, self._is_wide_enough), self.facts)
         self._samples = []
 
     def _judge(self, before: _Trial, reading: Reading, remaining: int) -> None:
         self._trial, gain = None, reading.goodput / max(before.goodput, 1)
         wider, change = self._width > before.width, f"goodput changed by {gain - 1:+.0%}"
+        self._is_wide_enough = gain < _GAIN or not wider
         if gain < (_GAIN if wider else _HOLDS):
             self._resize(before.width, before.workers, f"back, since {change}")
             self._resting, self._rest = self._rest, min(2 * self._rest, _LONGEST_REST)
@@ -179,7 +181,8 @@ class Controller:
     def _widen(self, reading: Reading, remaining: int, boldly: bool) -> bool:
         facts, cause, self._tried_wider = self.facts, reading.cause(self.facts), True
         width = min(2 * self._width if boldly else math.ceil(1.5 * self._width), facts.most_width)
-        is_full = reading.is_queued(facts) if cause == "link" else cause == "processor" and reading.has_no_free_core
+        is_full = reading.is_queued(facts, doubt=0 if facts.bbr else _DELAYED_ACK)
+        is_full = is_full or (cause == "processor" and reading.has_no_free_core)
         is_refused = reading.shape.lanes < self.shape.lanes
         if width <= self._width or is_full or is_refused or cause == "--bwlimit":
             return False
@@ -191,7 +194,7 @@ class Controller:
 
     def _narrow(self, reading: Reading, remaining: int) -> None:
         # Fewer lanes seldom gain time; they spare the server. So only a long run risks it.
-        if self._width > 1 and self._lasts(reading, remaining, 10):
+        if self._width > 1 and self._lasts(reading, remaining, 20):
             self._begin(self._width * 2 // 3, self._workers, reading)
 
     def _begin(self, width: int, workers: int, reading: Reading) -> None:

@@ -43,7 +43,8 @@ class Sample:
 class Reading:
     """The rates between the first and the last of some samples."""
 
-    def __init__(self, samples: list[Sample]) -> None:
+    def __init__(self, samples: list[Sample], is_wide_enough: bool = False) -> None:
+        self.is_wide_enough = is_wide_enough  # more lanes were tried, and gained nothing
         first, last = samples[0], samples[-1]
         self.seconds = max(last.time - first.time, 1e-6)
         self.shape, self.source, self.dest = last.shape, last.source, last.dest
@@ -58,11 +59,12 @@ class Reading:
 
     @property
     def has_no_free_core(self) -> bool:
-        return max(self.source.machine, self.dest.machine) > 0.9
+        ours = self.processor + self.shape.lanes * max(self.source.working, self.dest.working)
+        return max(self.source.machine, self.dest.machine) > 0.9 and ours > 0.7
 
-    def is_queued(self, facts: Facts) -> bool:
+    def is_queued(self, facts: Facts, doubt: float = 0.0) -> bool:
         """Round trips grow when packets wait before a full link. Under a millisecond, the scheduler drowns that."""
-        return facts.rtt is not None and self.rtt > 1.15 * facts.rtt + (0.004 if facts.rtt > 0.001 else 0.02)
+        return facts.rtt is not None and self.rtt - doubt > 1.15 * facts.rtt + (0.004 if facts.rtt > 0.001 else 0.02)
 
     def cause(self, facts: Facts) -> Cause:
         if facts.bwlimit and self.wire > 0.85 * facts.bwlimit:
@@ -82,7 +84,7 @@ class Reading:
             return "comparison"
         if facts.rtt is None:
             return "processor"
-        return "loss" if self.loss > _LOSSY and not facts.bbr else "link"
+        return "loss" if self.loss > _LOSSY and not (facts.bbr or self.is_wide_enough) else "link"
 
     def figures(self, facts: Facts) -> str:
         cause, rtt = self.cause(facts), (facts.rtt or 0) * 1000

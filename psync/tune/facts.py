@@ -12,6 +12,7 @@ SMALL_JOB = 8 * MIB
 ASSUMED_RATE = 125e6  # bytes a second, until measured: a gigabit
 MOST_CONNECTIONS = 32
 _MOST_LANES = 64
+_CHANNELS_AT_MOST = 8  # sshd allows ten, by default
 _AGENT_MEMORY = 25 * MIB
 _LINUX_WMEM, _LINUX_RMEM = (4096, 16384, 4 * MIB), (4096, 131072, 6 * MIB)
 
@@ -74,6 +75,7 @@ class Facts:
     cores: int  # of this machine
     rtt: float | None = None  # None for a local copy
     channel_window: int | None = None
+    direct: bool = False  # each lane has a socket of its own, and SSH only starts its agent
     bbr: bool = False  # the sender is known to use it
     pace: float = 0.1  # seconds that one task lasts
     bwlimit: int | None = None
@@ -105,11 +107,15 @@ class Facts:
 
     def window(self, shape: Shape) -> int:
         """What all connections together can carry in a round trip."""
+        if self.direct:
+            return shape.lanes * self.tcp_window
         return min(shape.connections * self.tcp_window, shape.lanes * (self.channel_window or 1 << 30))
 
     def shape(self, lanes: int, workers: int = 0) -> Shape:
         if self.rtt is None:
             return Shape(1, lanes)
+        if self.direct:
+            return Shape(math.ceil(lanes / _CHANNELS_AT_MOST), lanes)
         if self.is_long or self.tcp_window < ASSUMED_RATE * self.rtt:
             connections = math.ceil(lanes / self.channels)
         else:  # connections spread the cipher over the cores; past that, a channel is cheaper than a login

@@ -7,6 +7,7 @@ from psync.tune.facts import KIB, MIB
 
 LEAST_PIECE = 128 * KIB
 _FIRST_LOAD = MIB  # lasts for the first five round trips of slow start
+_YOUNG = 8 * MIB  # until it has carried this much, a lane may still be in slow start
 _MOST_LOAD = 24 * MIB
 
 
@@ -38,13 +39,14 @@ class Load:
         while self._recent[0][0] < now - horizon:
             self._since, old = self._recent.popleft()
             self._sum -= old
-        faded, self.heard = self.rate * math.exp((self.heard - now) / (4 * horizon)), now
+        faded, self.heard = self.rate * math.exp((self.heard - now) / (8 * horizon)), now
         if self._delivered < LEAST_PIECE // 2:
             return
         # The rate rises at once and sinks slowly, since slow start doubles it in each round trip.
         self.rate = max(self._sum / max(now - self._since, horizon), faded)
-        floor = max(_FIRST_LOAD - self._delivered // 4, 2 * LEAST_PIECE)
-        self.most = min(max(int(self.rate * (3 * rtt + 0.15)), floor), _MOST_LOAD)
+        floor = max(_FIRST_LOAD - self._delivered // 4, 3 * LEAST_PIECE)
+        trips = 6 if self._delivered < min(_YOUNG, 4 * self.rate * horizon) else 3
+        self.most = min(max(int(self.rate * (trips * rtt + 0.25)), floor), _MOST_LOAD)
 
     def due(self, now: float, weight: int, rtt: float) -> float:
         """Seconds until the first `weight` of what it holds has crossed. A silent lane is taken to stay so as long."""
