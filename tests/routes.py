@@ -26,7 +26,7 @@ _SFTP = Abilities(
     specials=False,
     long_paths=False,
     any_time=False,
-    refused=("-H", "-A", "-X", "--remove-source-files", "--no-whole-file", "-M--fake-super"),
+    refused=("-H", "-A", "-X", "--remove-source-files", "--no-whole-file", "--no-W", "-M--fake-super"),
 )
 _SFTP_PUSH_REFUSES = ("--inplace", "--link-dest", "--partial-dir", "-K", "-S", "--sparse")
 _RSYNC_REFUSES = ("-A", "-X", "--fake-super", "-M--fake-super", "--delay-updates", "--partial-dir", "--require-mount")

@@ -55,7 +55,7 @@ async def _without_tilde(remote: Remote, typed: bytes) -> bytes:
 async def _expand(remote: Remote, typed: bytes) -> list[bytes]:
     """What a shell would make of a path."""
     typed = await _without_tilde(remote, typed)
-    if not has_wildcard(typed) or await or_none(remote.lstat(typed)):
+    if not has_wildcard(typed) or await or_none(remote.lstat(typed)) is not None:
         return [typed]
 
     async def matches(prefix: bytes, pattern: bytes) -> list[bytes]:
@@ -165,7 +165,7 @@ async def locate(remote: Remote, setup: Setup) -> DestInfo:
     if setup.lone and not exists and not path.endswith((b"/", b"/.")):
         (root, name), exists = os.path.split(path), has_parent
         mount = await mount_point(remote, root)
-    elif not exists and await or_none(itself):
+    elif not exists and await or_none(itself) is not None:
         message = f"{label}: the destination {shown} must be a directory to take a directory or several files"
         raise PsyncError(Exit.SELECTION, message)
     if not (exists or setup.writing.mkpath or has_parent):

@@ -129,7 +129,8 @@ class Scanner:
             total.add([row.entry for row in some if not row.hidden], False)
             pages.append(pack([row.entry for row in some], deflate=len(ordered) > PAGE))
         entry = (spot.entry or _NO_ENTRY)._replace(name=b"")
-        summed = Folder(spot.path, entry, flags, *total.result(), total.counts, total.size, *folder[8:])
+        digest, uids, gids = total.result()
+        summed = Folder(spot.path, entry, flags, digest, uids, gids, total.counts, total.size, *folder[8:])
         return Scan(summed, pages, [row.below._replace(device=device) for row in ordered if row.below])
 
     def _stopped(self, spot: Spot) -> Spot:

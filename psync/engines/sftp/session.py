@@ -45,7 +45,8 @@ class Session:
         """Raises Unavailable, ChannelRefused or LinkLost."""
         self._stream = await connection.open_sftp(self, _HEAD.pack(5, wire.INIT, 3))
         patience = min(_PATIENCE, self._timeout / 2) if self._timeout else _PATIENCE
-        await asyncio.wait([self._greeted, self.failure], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+        outcomes: list[asyncio.Future[Any]] = [self._greeted, self.failure]
+        await asyncio.wait(outcomes, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
         if not self._greeted.done():
             self.fail(Unavailable(f"{self.label} did not answer as an SFTP server within {patience:g} s"))
         if self.failure.done():
