@@ -20,7 +20,8 @@ from collections import deque
 from typing import Any, Callable, NoReturn
 
 from .entries import order
-from .frames import ProtocolError, dumps
+from .folders import pack_folder
+from .frames import ProtocolError
 from .scanner import Scanner, Spot
 
 _TURN = 0.05  # seconds that a scanner works before it hands back what is left
@@ -53,7 +54,7 @@ def _serve(scanner: Scanner, channel: socket.socket) -> NoReturn:
             spot = stack.pop()
             if not _is_passed(spot.path, floor):
                 scan = scanner.scan(spot)
-                done.append((spot.path, dumps(scan.folder), scan.pages))
+                done.append((spot.path, pack_folder(scan.folder), scan.pages))
                 stack += reversed(scan.below)
         scanner.release()
         channel.sendall(pickle.dumps((done, stack[::-1])))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from psync.agent.content import unpack_spans
-from psync.agent.frames import Bytes, Frame, ProtocolError, loads
+from psync.agent.folders import unpack_folder
+from psync.agent.frames import Bytes, Frame, ProtocolError
 from psync.agent.messages import (
     Adopted,
     Batch,
@@ -73,7 +74,7 @@ class AgentWalk:
         if packed:
             self._asked.popleft()
             self._ask()
-        return [checked("Folder", loads(folder)) for folder in packed]
+        return [unpack_folder(folder) for folder in packed]
 
     def listings(self, paths: list[bytes], floor: bytes) -> Awaitable[list[list[bytes]]]:
         task = asyncio.ensure_future(
