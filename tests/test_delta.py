@@ -1,5 +1,6 @@
 """Only what changed crosses the link: edits, renames, and the rest of a torn copy."""
 
+import asyncio
 import json
 import os
 import random
@@ -10,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from bench.treediff import differences
+from psync.coordinator import worth
+from psync.options import Options
 from psync.state import memory
 from tests.sshd import USER
 
@@ -189,3 +192,26 @@ def test_a_torn_copy_is_the_basis_of_the_next_pass(trees):
         writer.join()
     assert [name[:7] for name in os.listdir(trees.dest)] == [".psync1"]
     assert trees.sync("push").literal_bytes <= 256 * KIB
+
+
+@pytest.mark.parametrize(("per_second", "is_worth_it"), [(12e6, True), (118e6, True), (900e6, False)])
+def test_the_link_is_measured_and_remembered(tmp_path, monkeypatch, per_second, is_worth_it):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    pool, clock = SimpleNamespace(wire=0, content=0, rtt=0.001, is_saturated=True), SimpleNamespace(now=0.0)
+
+    async def sleep(seconds):
+        if clock.now > 3:
+            raise TimeoutError
+        clock.now += seconds
+        pool.wire = pool.content = int(per_second * clock.now)
+
+    monkeypatch.setattr(worth, "is_possible", lambda *_: True)
+    monkeypatch.setattr(worth, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(worth, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    arguments = Options(), SimpleNamespace(route=SimpleNamespace(sides=[])), pool
+    assert (first := worth.Worth(*arguments))
+    with pytest.raises(TimeoutError):
+        asyncio.run(first.measure())
+    assert bool(first) == bool(worth.Worth(*arguments)) == is_worth_it
+    pool.rtt = 0.1  # the same host, from another network
+    assert worth.Worth(*arguments)

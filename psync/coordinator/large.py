@@ -184,7 +184,8 @@ class LargeFile:
                     await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
         finally:
             for future in running:
-                future.cancel() or future.cancelled() or future.exception()
+                future.cancel()
+                future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def matching(self, candidates: Spans) -> Spans:
         """Those blocks that have the same hash in the partial file and in the source."""

@@ -114,7 +114,8 @@ class Transfer:
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         def finished(future: asyncio.Future[None]) -> None:
             self._running.discard(future)
-            self._failure = self._failure or (None if future.cancelled() else future.exception())
+            error = None if future.cancelled() else future.exception()
+            self._failure = self._failure or error
             self._eased.set()
 
         self._running.add(future := asyncio.ensure_future(work))

@@ -46,18 +46,17 @@ class Worth:
         return _ASSUMED
 
     async def measure(self) -> None:
-        """Until cancelled, keep the best rate of any window in which the link had plenty to carry."""
-        pool, plenty, best = self._pool, 0.0, 0.0
+        """Until cancelled, average the rate over the windows in which the link had plenty to carry."""
+        pool, carried, seconds = self._pool, 0, 0.0
         try:
             while self._decides:
                 wire, content, since = pool.wire, pool.content, time.monotonic()
                 await asyncio.sleep(_WINDOW)
-                rate = (pool.wire - wire) / (time.monotonic() - since)
+                wire, content, elapsed = pool.wire - wire, pool.content - content, time.monotonic() - since
                 # Deltas and compression starve a link, which then looks slower than it is.
-                if 2 * (pool.wire - wire) > pool.content - content > 0 and (pool.is_saturated or rate >= _FAST):
-                    plenty += _WINDOW
-                    best = max(best, rate)
-                    self._measured = best if plenty >= 2 or best >= _FAST else 0.0
+                if 2 * wire >= content and (wire >= _FAST * elapsed or (pool.is_saturated and (wire or carried))):
+                    carried, seconds = carried + wire, seconds + elapsed
+                    self._measured = carried / seconds if seconds >= 2 or carried >= _FAST * seconds else 0.0
         finally:
             if self._measured:
                 memory.remember(_TOPIC, self._key, [self._measured, float(pool.rtt)])
