@@ -11,6 +11,7 @@ import uvloop
 from psync.cli.arguments import Command, parse_command
 from psync.cli.display import Display
 from psync.cli.messages import outcome, wording
+from psync.cli.sync import recorder_for
 from psync.coordinator.run import run_sync
 from psync.errors import Exit, PsyncError
 from psync.events import Counts, Event, Listener, Message, Summary
@@ -68,12 +69,17 @@ def sync(
         raise SyncError(error.message, Summary(Counts(), Counts(), Counts(), error.code, error.message)) from None
 
     errors: list[str] = []
+    recorder = recorder_for(command)
 
     def on_event(event: Event) -> None:
+        if recorder:
+            recorder.on_event(event)
         if isinstance(event, Message) and event.level == "error" and len(errors) < _ERRORS_QUOTED:
             errors.append(wording(event))
 
     summary = _run_in_thread(command, Listener(on_event))
+    if recorder:
+        recorder.finish(summary)
     if summary.exit_code not in (Exit.OK, Exit.VANISHED):
         raise SyncError("; ".join(filter(None, [outcome(summary), *errors])), summary)
     return summary

@@ -43,8 +43,8 @@ class Change:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """By `level`: an error leads to exit 23 and a vanished file to 24. A warning or a notice is always shown,
-    an info on a terminal or with -v, a tuning decision with -vv. `text` is not yet escaped for a terminal."""
+    """By `level`: an error leads to exit 23 and a vanished file to 24. A warning is always shown, a notice
+    unless -q is given, an info on a terminal or with -v, a tuning decision with -vv. `text` is not yet escaped."""
 
     level: Literal["error", "vanished", "warning", "notice", "info", "tuning"]
     text: str

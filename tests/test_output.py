@@ -200,7 +200,7 @@ def test_a_terminal_gets_a_bar_with_lines_above_it(tree):
                 screen += terminal.read(4096)
     rows = [row.rpartition("\r")[2].rstrip() for row in screen.decode().split("\r\n")]
     assert process.returncode == 0 and ">f+++++++++ dir/big" in rows
-    assert re.fullmatch(r"100%\|.*\| 123kB/123kB, .*B/s, .* left, 2/2 files, \d+ lanes?", rows[-2])
+    assert re.fullmatch(r"100%\|.*\| 123kB/123kB, .*B/s, .* left, 3/3 files, \d+ lanes?", rows[-2])
 
 
 def test_a_closed_pipe_ends_the_run_without_a_word(tree):

@@ -13,11 +13,12 @@ from .attributes import change_mode, creation_mode
 from .entries import PERMISSIONS, Entry, check_names, join, split
 from .folding import CASE, FORM
 from .handles import list_names, readable
-from .messages import UNSUPPORTED, Batch, Fault, fault
+from .messages import UNMAKABLE, UNSUPPORTED, Batch, Fault, fault
 from .target import Target, create, discard
 from .writer import attribute_fault
 
 _FEW = 16  # up to this many directories are flushed one by one
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EMLINK)
 
 
 class Keeper:
@@ -50,7 +51,8 @@ class Keeper:
             try:
                 result = act(at, path, entry)
             except OSError as error:
-                result = attribute_fault(at, error) if error.errno == UNSUPPORTED else fault(at, error, doing)
+                lacking = error.errno in (UNSUPPORTED, UNMAKABLE)
+                result = Fault(at, error.errno or 0, error.strerror or "") if lacking else fault(at, error, doing)
             if result:
                 faults.append(result)
         return faults
@@ -99,7 +101,9 @@ class Keeper:
                 else:
                     os.chmod(target.root, mode & PERMISSIONS | 0o700)
 
-        return self._each(batch, "make this directory", make)
+        faults = self._each(batch, "make this directory", make)
+        target.announce_early()
+        return faults
 
     def finish_directories(self, batch: Batch) -> list[Fault]:
         """Set each directory's metadata, and note it for the flush."""
@@ -169,9 +173,25 @@ class Keeper:
         def link(at: int, path: bytes, entry: Entry) -> None:
             parent, name = split(leaders[at])
             check_names([name])
-            link_into(target, os.dup(target.directory(parent)), name, path, entry.name)
+            try:
+                link_into(target, os.dup(target.directory(parent)), name, path, entry.name)
+            except OSError as error:
+                if error.errno not in _NO_LINKS:
+                    raise
+                self._copy(parent, name, path, entry.name)
+                raise OSError(UNSUPPORTED, "hard links (-H)") from None
 
         return self._each(batch, "make this hard link", link)
+
+    def _copy(self, parent: bytes, old: bytes, path: bytes, name: bytes) -> None:
+        target = self._target
+        temp, holder = target.scratch_name(), os.dup(target.directory(parent))
+        try:
+            target.duplicate(holder, old, os.lstat(old, dir_fd=holder), target.directory(path), temp)
+            target.install(temp, path, name)
+        finally:
+            os.close(holder)
+            target.discard(path, temp)
 
     def remove(self, batch: Batch) -> list[Fault]:
         """A directory must be empty by now."""
@@ -198,7 +218,7 @@ class Keeper:
                     for name in filter(temps.is_temp, list_names(directory).split(b"\0")):
                         ours = temps.job_of(name) == writing.job
                         if temps.stem(name) not in spared if ours else not temps.is_live(directory, name):
-                            discard(directory, name)
+                            _discard_whole(directory, name)
             while inner and inner != path:
                 with contextlib.suppress(OSError):
                     os.rmdir(split(inner)[1], dir_fd=self._target.directory(split(inner)[0]))
@@ -236,6 +256,19 @@ class Keeper:
             os.rename(old, between, src_dir_fd=directory, dst_dir_fd=directory)
             os.rename(between, new, src_dir_fd=directory, dst_dir_fd=directory)
         return new in list_names(directory).split(b"\0")
+
+
+def _discard_whole(directory: int, temp: bytes) -> None:
+    """The rsync engine keeps its partial files in a directory with a temporary name."""
+    discard(directory, temp)
+    with contextlib.suppress(OSError):
+        inner = os.open(temp, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
+        try:
+            for name in os.listdir(inner):
+                discard(inner, os.fsencode(name))
+        finally:
+            os.close(inner)
+        os.rmdir(temp, dir_fd=directory)
 
 
 def link_into(target: Target, holder: int, old: bytes, path: bytes, name: bytes) -> None:

@@ -88,6 +88,7 @@ class Scanner:
         try:
             if spot.entry is None:
                 spot = self._describe_top(spot)
+                flags |= spot.flags
             opened = [self._open(path, part, folder) for part in spot.parts if self._has_entries(path, part)]
             flags |= self._list(spot, opened, total, scan)
         except (OSError, FilterError) as error:
@@ -116,7 +117,9 @@ class Scanner:
         whole = [part for part in spot.parts if part.whole or not self._is_source]
         fd = self._handles[(whole or spot.parts)[0].origin](b"")
         info = os.fstat(fd)
-        return spot._replace(entry=self._entry(fd, b".", info) if whole else None, device=info.st_dev)
+        implied = IMPLIED if not whole and b"" in self._picks[spot.parts[0].origin].implied else 0
+        entry = self._entry(fd, b".", info) if whole or implied else None
+        return spot._replace(entry=entry, flags=implied, device=info.st_dev)
 
     def _open(self, path: bytes, part: Part, folder: Folder) -> _Open:
         picks, fd = self._picks[part.origin], self._handles[part.origin](path)
@@ -197,6 +200,9 @@ class Scanner:
         fd, lstat, regular = source.fd, os.lstat, stat.S_IFREG
         filtered = bool(source.filter) and (self._is_source or source.filter.symmetric)
         detailed = self._detailed or source.part.origin
+        summed = self._reading.checksum and not (
+            self._attributes.detailed or self._chmod or source.part.origin or filtered
+        )
         most_links = 1 if self._reading.hard_links else 1 << 62
         prefix, base, hides = spot.path + b"/" if spot.path else b"", source.picks.root.base, source.filter.hides
         rows: list[Sequence[Any]] = []
@@ -208,7 +214,11 @@ class Scanner:
                 mode = info.st_mode
                 if mode & KIND != regular or detailed or info.st_nlink > most_links:
                     plain = False
-                    self._add_rare(spot, source, name, info, scan, rows, hidden if filtered else None)
+                    if summed and mode & KIND == regular and info.st_nlink <= most_links:
+                        entry = Entry(name, mode, info.st_uid, info.st_gid, info.st_size, info.st_mtime_ns)
+                        rows.append(Entry(*entry[:6], Extra(None, 0, None, 0, self._checksum(fd, entry, False))))
+                    else:
+                        self._add_rare(spot, source, name, info, scan, rows, hidden if filtered else None)
                 elif not (filtered and hides(prefix + name, False, base)):
                     rows.append((name, mode, info.st_uid, info.st_gid, info.st_size, info.st_mtime_ns, PLAIN))
                 elif not self._is_source:
@@ -306,12 +316,25 @@ class Scanner:
         try:
             fd = os.open(entry.name, READ if follow else READ | os.O_NOFOLLOW, dir_fd=directory)
             try:
+                if self.hash_name == "md5":
+                    return self._md5(fd)
                 threads = min(system.cores(), 8) if entry.size > content.BLOCK else 1
                 return content.checksum(fd, entry.size, hasher(self.hash_name), threads, self.on_hashed)
             finally:
                 os.close(fd)
         except OSError:
             return os.urandom(8)
+
+    def _md5(self, fd: int) -> bytes:
+        """Of the whole file, which is what an rsync on the other end lists."""
+        import hashlib
+
+        digest = hashlib.md5()
+        while block := os.read(fd, content.BLOCK):
+            digest.update(block)
+            if self.on_hashed:
+                self.on_hashed(len(block))
+        return digest.digest()
 
 
 def entry_of(fd: int, name: bytes, info: os.stat_result, attributes: Attributes, follow: bool = False) -> Entry:

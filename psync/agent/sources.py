@@ -8,6 +8,7 @@ import re
 import stat
 
 from .entries import holds, join, split
+from .filters import Filter
 from .handles import Handles, absolute
 from .messages import Fault, Reading, Root, Setup, SourceInfo, fault
 from .system import mount_point
@@ -51,7 +52,7 @@ class Picks:
         self.names: dict[bytes, set[bytes]] = {}  # by directory
         self.opened: set[bytes] = set()  # directories whose entries are all taken
         self.named: set[bytes] = set()
-        self.implied: set[bytes] = set()
+        self.implied: set[bytes] = set()  # the top too, by a relative path that starts with "./"
 
     def add(self, path: bytes) -> None:
         self.implied.discard(path)
@@ -73,10 +74,10 @@ def resolve(setup: Setup) -> tuple[list[Picks], SourceInfo]:
     if setup.picks is None:
         wanted = [(path, *parse_source(path, reading.relative)) for path in typed]
     else:
-        wanted = [_listed(typed[0] or b".", line, reading.relative) for line in setup.picks.split(b"\0") if line]
+        wanted = [parse_listed(typed[0] or b".", line, reading.relative) for line in setup.picks.split(b"\0") if line]
     picks: dict[bytes, Picks] = {}
     info = SourceInfo([], None, [], [], [])
-    lone = None
+    lone, rules = None, Filter(reading.rules, reading.delete_excluded)
     for shown, base, path, contents in wanted:
         full = os.path.join(base, path)
         try:
@@ -91,7 +92,11 @@ def resolve(setup: Setup) -> tuple[list[Picks], SourceInfo]:
             info.skipped.append(path or b".")
             continue
         chosen = picks.get(base) or picks.setdefault(base, Picks(absolute(base)))
+        if b"/" in path and rules and rules.hides(path, is_dir, chosen.root.base):  # its parents are not implied
+            continue
         chosen.add(path)
+        if reading.relative and path and shown.startswith(b"./") and b"/./" not in shown:
+            chosen.implied.add(b"")
         if contents and path and os.path.islink(full):
             chosen.root.followed.append(path)
         if contents or (is_dir and reading.recursive):
@@ -107,7 +112,7 @@ def resolve(setup: Setup) -> tuple[list[Picks], SourceInfo]:
     return list(picks.values()), info._replace(roots=[chosen.root for chosen in picks.values()], lone=lone)
 
 
-def _listed(top: bytes, line: bytes, relative: bool) -> tuple[bytes, bytes, bytes, bool]:
+def parse_listed(top: bytes, line: bytes, relative: bool) -> tuple[bytes, bytes, bytes, bool]:
     base, path, contents = parse_source(line.lstrip(b"/"), relative)
     return line, top if base == b"." else os.path.join(top, base), path, contents
 

@@ -58,9 +58,16 @@ class Target:
         self.attributes = attributes
         self.root = root
         self.directory = Handles(root, lambda path: writing.keep_dirlinks)
-        self.references = [Handles(os.path.join(root, path)) for path in writing.link_dest or ()]
+        # Resolved now, since in a dry run "../earlier" may start from a root that is never made.
+        self.references = [Handles(os.path.realpath(os.path.join(root, path))) for path in writing.link_dest or ()]
         self._backups = Handles(os.path.join(root, writing.backup_dir)) if writing.backup_dir else None
         self._announced = False
+        self.announce_early()
+
+    def announce_early(self) -> None:
+        """Every agent holds the job's lock, since its staged files outlive the lane that wrote them."""
+        with contextlib.suppress(OSError):  # the destination may not exist yet
+            self.announce()
 
     def announce(self) -> None:
         """Call before making a temporary file, so that no other job sweeps it away."""
@@ -115,7 +122,7 @@ class Target:
                     raise OSError(errno.EXDEV, "it is about to be overwritten in place")
                 os.link(name, temp, src_dir_fd=directory, dst_dir_fd=holder, follow_symlinks=False)
             except OSError:
-                self._duplicate(directory, name, info, holder, temp)
+                self.duplicate(directory, name, info, holder, temp)
             with contextlib.suppress(OSError):
                 os.rmdir(name + self.writing.suffix, dir_fd=holder)
             os.rename(temp, name + self.writing.suffix, src_dir_fd=holder, dst_dir_fd=holder)
@@ -140,7 +147,7 @@ class Target:
                     os.chown(name, info.st_uid, info.st_gid, dir_fd=holder, follow_symlinks=False)
         return self._backups(path)
 
-    def _duplicate(self, directory: int, name: bytes, info: os.stat_result, holder: int, temp: bytes) -> None:
+    def duplicate(self, directory: int, name: bytes, info: os.stat_result, holder: int, temp: bytes) -> None:
         from .scanner import entry_of
 
         entry = entry_of(directory, name, info, self.attributes)

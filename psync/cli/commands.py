@@ -19,6 +19,10 @@ SUBCOMMANDS: dict[str, str] = {
 
 def run_subcommand(name: str, argv: Sequence[str]) -> int:
     """Returns the exit code. A function that takes a sync's flags sets its module's CONTEXT_SETTINGS for click."""
+    if name == "verify":  # it takes a sync's flags, so the sync's parser reads its words
+        from psync.cli.verify import verify
+
+        return verify(list(argv))
     import typer
 
     module = importlib.import_module(f"psync.cli.{name}")

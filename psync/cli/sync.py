@@ -13,30 +13,42 @@ from psync.cli.report import Report
 from psync.coordinator.run import run_sync
 from psync.errors import Exit
 from psync.events import Event, Listener, Summary
+from psync.state.history import Recorder
 
 T = TypeVar("T")
 _GRACE = 3.0  # seconds for a cancelled run to clean up, before another signal may end the process outright
 
 
-async def show_sync(command: Command, also: Listener | None = None) -> Summary:
-    """Runs the command and prints what it asks for. `also` hears the events too. Cancelling gives exit 20."""
+def recorder_for(command: Command) -> Recorder | None:
+    """Dry runs and listings leave no history."""
+    return Recorder(command.sources, command.dest) if command.dest and not command.options.dry_run else None
+
+
+async def show_sync(command: Command) -> Summary:
+    """Runs the command, prints what it asks for, and records it. Cancelling gives exit 20."""
     console = Console()
     report = Report(command, console)
-    task = asyncio.current_task()
+    recorder, stopping = recorder_for(command), False
 
     def on_event(event: Event) -> None:
+        nonlocal stopping
         report.on_event(event)
-        if also:
-            also.on_event(event)
-        if console.out.error and task and not task.cancelling():  # as in `psync -i ... | head`
-            task.cancel()
+        if recorder:
+            recorder.on_event(event)
+        if console.out.error and not stopping:  # as in `psync -i ... | head`
+            stopping = True
+            # Not at once: a task that cancels itself after its last await loses its result.
+            run.get_loop().call_soon(lambda: run.cancelling() or run.cancel())
 
-    listener = Listener(on_event, report.wants_changes or bool(also and also.wants_changes))
-    summary = await run_sync(command.sources, command.dest, command.options, listener)
+    listener = Listener(on_event, report.wants_changes)
+    run = asyncio.create_task(run_sync(command.sources, command.dest, command.options, listener))
+    summary = await run
     report.finish(summary)
     if console.out.error and not isinstance(console.out.error, BrokenPipeError):
         console.complain(f"cannot write to standard output: {console.out.error.strerror}")
         summary.exit_code = Exit.FILE_IO
+    if recorder:
+        recorder.finish(summary)
     return summary
 
 

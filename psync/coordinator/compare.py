@@ -99,8 +99,11 @@ class Comparer:
             return False
         if entry.size < (options.min_size or 0) or (options.max_size is not None and entry.size > options.max_size):
             return True
-        newer = old is not None and stat.S_ISREG(old.mode) and old.mtime > entry.mtime
-        return options.update and newer and old is not None and not self.same_time(entry, old)
+        if not (options.update and old and stat.S_ISREG(old.mode)):
+            return False
+        if options.modify_window:  # as in rsync, a copy that may be the newer one stays
+            return entry.mtime // 10**9 - old.mtime // 10**9 < options.modify_window
+        return old.mtime > entry.mtime and not self.same_time(entry, old)
 
     def same_time(self, entry: Entry, old: Entry) -> bool:
         return same_time(entry.mtime, old.mtime - old.mtime % self._time_unit, self._options.modify_window)

@@ -1,10 +1,11 @@
 """Carries a plan out, in the order that keeps files safe: directories, content, deletions, links, metadata, flush."""
 
 import asyncio
+import contextlib
 import errno
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import TypeVar
 
 from psync.agent.entries import Entry, holds, join
@@ -12,7 +13,8 @@ from psync.agent.messages import Batch, Fault, Large
 from psync.coordinator import tasks
 from psync.coordinator.compare import Comparer
 from psync.coordinator.context import Context
-from psync.coordinator.plan import MirrorStep
+from psync.coordinator.plan import Chunk, MirrorStep
+from psync.coordinator.spool import Spool
 from psync.coordinator.tasks import PER_ENTRY, Task, task
 from psync.coordinator.transfer import Transfer
 from psync.errors import Exit, PsyncError
@@ -55,7 +57,7 @@ class Executor:
             await asyncio.gather(mirroring, sending)
             await self._publish()
             await self._delete()
-            await self._transfer.run(plan.late)
+            await self._run_late()
             await self._publish()
         finally:
             mirroring.cancel()
@@ -66,6 +68,23 @@ class Executor:
             await self._sweep()
             await self._finish()
             await self._remove_sources()
+
+    async def _run_late(self) -> None:
+        """Entries with a directory in their way. One that cannot take its place is not sent."""
+        with contextlib.closing(Spool[Chunk]()) as clear:
+            for chunk in self._plan.late.drain():
+                free = [not self._is_blocked(chunk.directory, entry) for entry in chunk.entries]
+                chunk.entries, chunk.diffs = list(compress(chunk.entries, free)), list(compress(chunk.diffs, free))
+                clear.put(chunk, len(chunk.entries))
+            clear.end()
+            await self._transfer.run(clear)
+
+    def _is_blocked(self, directory: bytes, entry: Entry) -> bool:
+        path = join(directory, entry.name)
+        if path in self._plan.obstacles:
+            advice = "remove it, or what protects it" if self._options.force or self._options.delete else "add --force"
+            self._ledger.dest_fault(path, Fault(0, 0, f"a directory that is not empty is in its way; {advice}"))
+        return path in self._plan.obstacles
 
     async def _pipe(
         self,
@@ -151,16 +170,14 @@ class Executor:
                 text = "some of the source could not be read, so nothing is deleted; --ignore-errors overrides that"
                 ledger.tell_once(Message("warning", text))
             return
-        allowed = (
-            1 << 62 if self._options.max_delete is None else self._options.max_delete - ledger.summary.deleted.total
-        )
+        most = self._options.max_delete
 
         def limited(items: Iterable[Item]) -> Iterator[Item]:
-            nonlocal allowed
             for item in items:
-                allowed -= 1
-                self.kept_by_limit += allowed < 0
-                if allowed >= 0:
+                if most is not None and ledger.deletions_issued >= most:
+                    self.kept_by_limit += 1
+                else:
+                    ledger.deletions_issued += 1
                     yield item
 
         def settle(group: list[Item], faults: dict[int, Fault]) -> None:
@@ -196,6 +213,8 @@ class Executor:
 
         def possible() -> Iterator[tuple[bytes, Entry, Diff, bytes]]:
             for link in self._plan.links.drain():
+                if self._is_blocked(link.directory, link.entry):
+                    continue
                 if link.leader not in self._ledger.failed:
                     yield link
                 else:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 
 from psync.agent.entries import KIND, UMASKED, Entry, join
-from psync.agent.messages import BARE, INCOMPLETE, UNSUPPORTED, Fault, Folder
+from psync.agent.messages import BARE, INCOMPLETE, UNMAKABLE, UNSUPPORTED, Fault, Folder
 from psync.agent.summing import slot
 from psync.errors import Exit, PsyncError
 from psync.events import Action, Change, Counts, Diff, Listener, Message, Progress, Summary
@@ -32,6 +32,7 @@ class Ledger:
         self.dest_root = b""
         self.shown_as: bytes | None = None  # a lone file's own name, where its copy takes another
         self.bytes_done = self.bytes_total = self.files_done = self.files_total = 0
+        self.deletions_issued = 0  # in all passes, acknowledged or not
         self.failed: set[bytes] = set()  # paths that were not made
         self.flawed: set[bytes] = set()  # those, and the ones made without all their metadata
         self._said: set[str] = set()
@@ -84,7 +85,11 @@ class Ledger:
             return
         if not was_made(fault):
             self.failed.add(path)
-        self.tell(Message("error", fault.text, path or b"."))
+        if fault.code == UNMAKABLE:
+            text = f"the destination cannot hold {fault.text}; they were left out. Root or --fake-super can keep them"
+            self.tell_once(Message("error", text))
+        else:
+            self.tell(Message("error", fault.text, path or b"."))
 
     def changed(
         self,

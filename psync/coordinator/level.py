@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from psync.agent import scopes
-from psync.agent.entries import Entry, join
+from psync.agent.entries import Entry, holds, join
 from psync.agent.filters import Filter, FilterError
 from psync.agent.messages import Folder
 from psync.errors import Exit, PsyncError
@@ -27,6 +27,7 @@ class Level:
     guarded: bool = False  # an empty source
     spared: set[bytes] = field(default_factory=set)  # names that are not deleted, nor copied
     displaced: set[bytes] = field(default_factory=set)  # directories in the way of other entries
+    links: set[bytes] = field(default_factory=set)  # the source's symlinks
     blocked: set[bytes] = field(default_factory=set)  # other entries in the way of directories
 
 
@@ -50,6 +51,10 @@ class Protection:
         except FilterError as error:
             raise PsyncError(Exit.USAGE, str(error)) from None
         return source, dest
+
+    def is_on_the_way(self, path: bytes) -> bool:
+        """Whether --backup-dir or --link-dest would lead through a symlink of this path."""
+        return any(holds(path, named) for named in self._paths)
 
     def protects(self, level: Level, name: bytes, is_dir: bool) -> bool:
         path = join(level.path, name)

@@ -27,6 +27,7 @@ class Pair:
     source: Folder | None
     dest: Folder | None
     listed: bool = False
+    entered: bool = True  # if not, it is only the destination's, and nothing inside it follows
     source_pages: list[bytes] = field(default_factory=list)
     dest_pages: list[bytes] = field(default_factory=list)
 
@@ -98,6 +99,7 @@ _Requested = tuple[list[Pair], list[tuple[list[Pair], Awaitable[list[list[bytes]
 class March:
     """`wants_extra(folder, parent)`: whether to enter a directory that only the destination has.
     `choose(pairs)`: sets `listed` on the pairs whose listings are needed.
+    `glimpses`: a directory that is not entered still gets a pair, without listings.
     """
 
     def __init__(
@@ -108,10 +110,12 @@ class March:
         choose: Callable[[list[Pair]], Awaitable[None]],
         prunes: bool = False,
         hides: bool = True,
+        glimpses: bool = False,
     ) -> None:
         self._source, self._dest = _Stream(source, prunes), _Stream(dest)
         self._wants_extra = wants_extra
         self._choose = choose
+        self._glimpses = glimpses
         self._hides = hides  # a destination's listing may hold more than its counts say
         self._requested: asyncio.Queue[_Requested | BaseException | None] = asyncio.Queue(_AHEAD)
 
@@ -164,6 +168,9 @@ class March:
                 above.pop()
             if ours is None and not (above and self._wants_extra(folder, above[-1].source)):
                 dest.skip(folder.path)
+                if self._glimpses and above:
+                    pairs.append(Pair(folder.path, None, folder, entered=False))
+                    entries += 10
                 continue
             pairs.append(Pair(folder.path, ours, theirs))
             above.append(pairs[-1])
@@ -171,7 +178,7 @@ class March:
         await self._request(pairs)
 
     async def _request(self, pairs: list[Pair]) -> None:
-        await self._choose(pairs)
+        await self._choose([pair for pair in pairs if pair.entered])
         listed = [pair for pair in pairs if pair.listed]
         sources = [pair for pair in listed if pair.source and any(pair.source.counts)]
         dests = [pair for pair in listed if pair.dest and (any(pair.dest.counts) or self._hides)]

@@ -56,6 +56,7 @@ class Plan:
         self.sweeps: Spool[bytes] = Spool()  # directories with temporary files
         self.finishes: Spool[tuple[bytes, Entry]] = Spool()  # children first; mode 0 leaves the metadata alone
         self.copied: Spool[tuple[bytes, list[Entry]]] = Spool()  # for --remove-source-files
+        self.obstacles: set[bytes] = set()  # directories in the way that cannot be emptied
         self.complete = asyncio.Event()
         self.mirror_steps = self.mirrored = 0
         self.mirror_moved = asyncio.Event()

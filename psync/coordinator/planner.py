@@ -1,20 +1,33 @@
-"""Turns the pairs of the march into a plan. Hard links, deletions and directory metadata are decided here alone."""
+"""Turns the pairs of the march into a plan. Deletions and directory metadata are decided here alone."""
 
 import asyncio
 import contextlib
 import errno
+import os
 import stat
 from collections.abc import Iterable
 
-from psync.agent.entries import KIND, LEAVE, UMASKED, Entry, holds, join, split
-from psync.agent.messages import BARE, EMPTY, IMPLIED, MOUNT, PARTIAL, THROUGH_LINK, TWINS, Batch, Folder
+from psync.agent.entries import LEAVE, UMASKED, Entry, holds, join, split
+from psync.agent.frames import ProtocolError
+from psync.agent.messages import (
+    BARE,
+    EMPTY,
+    IMPLIED,
+    MOUNT,
+    PARTIAL,
+    THROUGH_LINK,
+    TWINS,
+    UNMAKABLE,
+    Batch,
+    Folder,
+)
 from psync.coordinator import guards
 from psync.coordinator.compare import Comparer, pair_up
 from psync.coordinator.context import Context
-from psync.coordinator.hard_links import Leaders
 from psync.coordinator.level import Level, Protection
 from psync.coordinator.march import March, Pair
-from psync.coordinator.plan import Chunk, Kind, Link, MirrorStep, Removal
+from psync.coordinator.plan import MirrorStep, Removal
+from psync.coordinator.sorter import Sorter
 from psync.coordinator.spelling import Spelling
 from psync.events import Diff, Message
 
@@ -32,30 +45,31 @@ class Planner:
         self._comparer = comparer
         self._protection = Protection(self._options, opened.source.roots[0].base, opened.dest.root)
         self._spelling = Spelling(opened.lane.dest, self._ledger, self._options.dry_run)
-        self._leaders = Leaders()
+        self._sorter = Sorter(context, comparer, self._protection, self._will_change)
         self._levels: list[Level] = []
-        self._chunks: dict[tuple[Kind, bool], Chunk] = {}
-        self._present = self._replaced = self._growth = self._freed = 0
+        self._present = self._replaced = self._freed = 0
         self._room = None if self._options.sparse or self._options.link_dest else opened.dest.free
 
     async def run(self) -> None:
         options, lane = self._options, self._opened.lane
         walks = lane.source.source_walk, lane.dest.dest_walk
-        march = March(*walks, self._wants_extra, self._choose, options.prune_empty_dirs, bool(options.rules))
-        with contextlib.closing(self._leaders):
+        march = March(*walks, self._wants_extra, self._choose, options.prune_empty_dirs, bool(options.rules), True)
+        with contextlib.closing(self._sorter):
             async with contextlib.aclosing(march.pairs()) as pairs:
                 async for pair in pairs:
                     while self._levels and not holds(self._levels[-1].path, pair.path):
                         self._leave()
                     await self._visit(pair)
+            if not self.again:
+                self._sorter.finish()
         while self._levels:
             self._leave()
-        self._ledger.summary.space_needed = max(self._growth, 0)
+        self._ledger.summary.space_needed = max(self._sorter.growth, 0)
         if not self.again:
             if options.max_change:
-                guards.check_change(options.max_change, self._replaced, self._present)
+                guards.check_change(options.max_change, self._replaced + self._sorter.replaced, self._present)
             self._check_room(
-                self._growth - self._freed * (options.delete in ("before", "during") and not options.backup)
+                self._sorter.growth - self._freed * (options.delete in ("before", "during") and not options.backup)
             )
 
     def _wants_extra(self, folder: Folder, parent: Folder | None) -> bool:
@@ -70,16 +84,24 @@ class Planner:
             pair.listed = not (pair.source and pair.dest and self._comparer.agree(pair.source, pair.dest))
             if pair.source and pair.listed and not self._options.link_dest:
                 self._plan.expected += max(pair.source.size - (pair.dest.size if pair.dest else 0), 0)
+            elif pair.dest and not pair.source and self._context.leftovers.is_wanted:
+                self._plan.expected -= pair.dest.size  # it may turn up under a new name
         self._context.nudge()
 
     async def _visit(self, pair: Pair) -> None:
         parent = self._levels[-1] if self._levels else None
+        if not pair.entered:
+            assert parent and pair.dest
+            self._pass_by(parent, pair.dest)
+            return
         level = Level(pair.path, pair.dest, parent.filters if parent else self._protection.top)
         self._levels.append(level)
         if pair.source:
             self._ledger.found(pair.source)
         if pair.listed:
             self._context.leftovers.note(pair)
+        if parent and pair.source and split(pair.path)[1] in parent.links:
+            raise ProtocolError(f"entries beneath the symlink {os.fsdecode(pair.path)}")
         if parent and (parent.skipped or split(pair.path)[1] in parent.spared):
             level.skipped = True
             return
@@ -93,13 +115,18 @@ class Planner:
         if pair.listed and not level.skipped:
             await self._compare(level, pair)
 
+    def _pass_by(self, parent: Level, dest: Folder) -> None:
+        parent.stays |= not dest.flags & THROUGH_LINK  # a mount point under -x, should its parent be doomed
+        if split(dest.path)[1] in parent.displaced and any(dest.counts) and not dest.flags & THROUGH_LINK:
+            self._plan.obstacles.add(dest.path)
+
     def _enter(self, level: Level, parent: Level | None, source: Folder) -> None:
         options, old, name = self._options, level.dest, split(level.path)[1]
         for failed, fault in source.faults:
             self._ledger.source_fault(join(level.path, failed), fault)
             level.spared.add(failed)
             level.skipped |= not failed and fault.code == errno.ENOENT
-            self._plan.may_delete &= fault.code == errno.ENOENT or options.ignore_errors
+            self._plan.may_delete &= fault.code in (errno.ENOENT, UNMAKABLE) or options.ignore_errors
         whole = not source.flags & PARTIAL
         if asked := self._context.asked:
             if parent:
@@ -114,7 +141,9 @@ class Planner:
         level.guarded = bool(source.flags & EMPTY) and not options.allow_empty_source
         level.guarded |= bool(parent and parent.guarded)  # another source may keep it from being empty
 
-        if source.flags & BARE or (source.flags & IMPLIED and not options.implied_dirs) or not (parent or whole):
+        implied = bool(source.flags & IMPLIED)
+        wanted = bool(parent) or whole or (implied and self._may_imply_top())
+        if source.flags & BARE or (implied and not options.implied_dirs) or not wanted:
             level.want = _UNLISTED._replace(mode=0)
             step = MirrorStep(level.path, _UNLISTED, True, Diff.NEW if parent else None)
         else:
@@ -130,9 +159,17 @@ class Planner:
         if not old or level.differs:
             self._plan.add_step(step)
 
+    def _may_imply_top(self) -> bool:
+        """A server's word for it is not enough."""
+        return not self._context.asked or any(line.startswith(b"./") for line in self._options.files_from or ())
+
     def _enter_extra(self, level: Level, parent: Level) -> None:
         name = split(level.path)[1]
         level.in_the_way = name in parent.displaced
+        if level.in_the_way and not (self._options.force or self._options.delete) and level.dest:
+            self._pass_by(parent, level.dest)
+            level.skipped = True
+            return
         level.doomed = level.deletes = level.in_the_way or (
             parent.deletes and not self._protection.protects(parent, name, True)
         )
@@ -195,7 +232,7 @@ class Planner:
             elif entry.name not in level.spared:
                 if checks:
                     checks.check(level.path, entry.name, stat.S_ISDIR(entry.mode), whole)
-                self._entry(level, entry, old)
+                self._sorter.take(level, entry, old)
             if count % _CHUNK == 0:
                 self._hand_over(level, extras)
                 extras = []
@@ -220,70 +257,10 @@ class Planner:
         elif not is_dir:  # a directory has a pair of its own
             extras.append(old)
 
-    def _entry(self, level: Level, entry: Entry, old: Entry | None) -> None:
-        comparer, options, kind = self._comparer, self._options, entry.mode & KIND
-        if kind == stat.S_IFDIR:
-            if old and not stat.S_ISDIR(old.mode):
-                level.blocked.add(entry.name)
-            return
-        refusal = None if kind == stat.S_IFREG else comparer.refusal(level.path, entry)
-        if refusal or (comparer.is_choosy and comparer.passes_over(entry, old)):
-            if refusal:
-                self._ledger.tell(Message("notice", refusal, join(level.path, entry.name)))
-            if old and stat.S_ISDIR(old.mode):
-                level.spared.add(entry.name)
-            return
-        want = comparer.want(entry, old)
-        verdict, diff = comparer.judge(want, old)
-        late = old is not None and stat.S_ISDIR(old.mode)
-        if late:
-            level.displaced.add(entry.name)
-        elif old and verdict in ("send", "place"):
-            self._replaced += 1
-        # Changing the metadata of a file that --link-dest has linked would change the earlier copies too.
-        shared = bool(options.link_dest) and verdict == "touch"
-        if shared:
-            verdict = "send" if kind == stat.S_IFREG else "place"
-        if entry.extra.inode and self._follows(level, want, old, diff, stays=verdict in ("same", "touch")):
-            return
-        if verdict == "same":
-            if options.remove_source_files:
-                self._plan.copied.put((level.path, [entry]))
-            return
-        if verdict == "send":
-            self._growth += entry.size - (old.size if old and not options.backup else 0)
-        job: Kind = "adopt" if options.link_dest and verdict != "touch" else verdict
-        chunk = self._chunks.get((job, late))
-        if chunk is None:
-            self._will_change(level)
-            temps = level.dest.temps if level.dest else []
-            chunk = self._chunks[job, late] = Chunk(job, level.path, self._plan.mirror_steps, temps)
-        chunk.entries.append(want)
-        chunk.diffs.append(diff)
-
-    def _follows(self, level: Level, want: Entry, old: Entry | None, diff: Diff, stays: bool) -> bool:
-        """Whether an entry is a further name of a file that was met before."""
-        assert want.extra.inode
-        kept = old.extra.inode if old and stays else None
-        leader = self._leaders.join(want.extra.inode, join(level.path, want.name), kept)
-        if leader is None:
-            return False
-        if not (old and old.extra.inode and old.extra.inode == leader[1]):
-            self._will_change(level)
-            self._plan.links.put(Link(level.path, want, diff, leader[0]))
-        elif self._options.remove_source_files:
-            self._plan.copied.put((level.path, [want]))
-        return True
-
     def _hand_over(self, level: Level, extras: list[Entry]) -> None:
         if self._options.delete not in ("before", "during"):
-            self._check_room(self._growth)
-        for (_, late), chunk in self._chunks.items():
-            (self._plan.late if late else self._plan.work).put(chunk, len(chunk.entries))
-            self._ledger.files_total += len(chunk.entries)
-            if chunk.kind != "touch":
-                self._ledger.bytes_total += sum([entry.size for entry in chunk.entries if stat.S_ISREG(entry.mode)])
-        self._chunks = {}
+            self._check_room(self._sorter.growth)
+        self._sorter.hand_over()
         if extras:
             self._will_delete(level, extras)
             self._replaced += len(extras)
@@ -311,6 +288,8 @@ class Planner:
             if level.stays or level.skipped:
                 parent.stays = True
                 self._ledger.tell(Message("notice", "cannot delete non-empty directory", level.path))
+                if level.in_the_way:
+                    self._plan.obstacles.add(level.path)
                 if level.changed and self._locked(level):
                     self._plan.finishes.put((level.path, level.dest.entry._replace(uid=LEAVE, gid=LEAVE)))
             elif not level.in_the_way:

@@ -64,8 +64,8 @@ def test_per_directory_rule_files(world):
 
 
 def test_files_from(world):
-    tree = PROJECT | {"list": b"a.c\nx/y/c.c\n/build/\nw\nmissing\nlarge\n", "src/large": large(), "dst/extra": b""}
-    world.like_rsync("-a --files-from={}/list", tree, code=23)
+    tree = PROJECT | {"list": b"./a.c\nx/y/c.c\n/build/\nw\nmissing\nlarge\n", "src/large": large(), "dst/extra": b""}
+    world.like_rsync("-a --files-from={}/list", tree | {"src": Dir(0o750)}, code=23)
 
 
 def test_files_from_with_nuls_and_recursion(world):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.trees import Dir, File, Symlink, build, departures, large, old, under
+from tests.trees import EARLIER, Dir, File, Symlink, build, departures, large, old, under
 
 KEPT = {"keep": b"k", "sub/keep": b"k"}
 EXTRA = {"extra": b"", "sub/extra": Symlink("keep"), "gone/deep/x": b"x", "gone/empty": Dir()}
@@ -15,7 +15,8 @@ TREE = under("src", {**KEPT, "sub/new": b"n"}) | under("dst", KEPT | EXTRA)
 
 @pytest.mark.parametrize("flag", ["--delete-before", "--delete-during", "--delete-delay", "--delete-after"])
 def test_each_moment_of_deleting(world, flag):
-    world.like_rsync(f"-a {flag}", TREE)
+    # With equal times to start from, rsync would itemize the ones that its own deletions disturb.
+    world.like_rsync(f"-a {flag}", TREE | {"dst": Dir(mtime=EARLIER), "dst/sub": Dir(mtime=EARLIER)})
 
 
 def test_many_workers_delete_only_what_the_source_lacks(world):
@@ -102,16 +103,16 @@ def test_a_source_is_not_removed_for_a_copy_that_only_looks_the_same(world):
 @pytest.fixture
 def folding(world, tmp_path):
     """The world's `dst`, on a file system that ignores case."""
-    if not shutil.which("ciopfs"):
-        pytest.skip("needs ciopfs")
+    if os.geteuid() or not (shutil.which("mkfs.exfat") and shutil.which("mount.exfat-fuse")):
+        pytest.skip("needs root, exfatprogs and exfat-fuse")
     world.build({"dst": Dir()})
-    (tmp_path / "backing").mkdir()
-    # The kernel must not remember one spelling after another has been renamed or removed.
-    options = "use_ino,entry_timeout=0,attr_timeout=0,negative_timeout=0"
-    if subprocess.run(["ciopfs", tmp_path / "backing", world / "dst", "-o", options], capture_output=True).returncode:
+    with open(tmp_path / "image", "wb") as image:
+        image.truncate(16 << 20)
+    subprocess.run(["mkfs.exfat", image.name], capture_output=True, check=True)
+    if subprocess.run(["mount", "-t", "exfat-fuse", "-o", "loop", image.name, world / "dst"]).returncode:
         pytest.skip("cannot mount a FUSE file system here")
     yield world / "dst"
-    subprocess.run(["fusermount", "-uz", world / "dst"], check=True)
+    subprocess.run(["umount", "-l", world / "dst"], check=True)
 
 
 def test_a_name_that_changed_only_in_case_survives(world, folding):

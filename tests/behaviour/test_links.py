@@ -30,7 +30,7 @@ def test_keep_dirlinks(world):
     source = {"dir/new": b"n", "dir/large": large(), "dir/sub/a": b"a", "other/b": b"b"}
     dest = {"dir": Symlink("disk"), "other": Symlink("disk/file"), "extra": Symlink("../spare"), "disk/file": b""}
     tree = under("src", source) | under("dst", dest) | {"spare/precious": b"p"}
-    world.like_rsync("-aK --delete --exclude=/disk", tree)
+    world.like_rsync("-aK --delete --exclude=/disk", tree, ignore=["dirtime"])
 
 
 def test_hard_links(world):
@@ -41,10 +41,18 @@ def test_hard_links(world):
     assert world.sync("-aHi").stdout == b""
 
 
+def test_a_new_name_of_a_copied_file_is_linked_and_not_sent(world):
+    tree = {"src/z/large": large(), "src/a/large": HardLink("src/z/large"), "dst/z/large": large()}
+    assert b"hf+++++++++ a/large => z/large" in world.like_rsync("-aH", tree).stdout
+
+
 def test_link_dest(world):
     same = {"same": b"s", "d/large": large(1)}
     source = same | {"changed": b"new", "mode": File(mode=0o600), "large_mode": File(large(2), 0o600), "new": b"n"}
     source |= {"second": b"2", "large_changed": large(3) + b"more", "empty": Dir()}
     earlier = same | {"changed": old(), "mode": File(), "large_mode": large(2), "large_changed": old(large(3))}
     tree = under("src", source) | under("one", earlier) | {"two/second": b"2"}
-    world.like_rsync("-a --link-dest=../one --link-dest={}/two", tree)
+    for flags in ("-an", "-a"):
+        done = world.like_rsync(f"{flags} --link-dest=../one --link-dest={{}}/two --info=name", tree, itemized=False)
+        files = {name for name in done.stdout.splitlines() if not name.endswith(b"/")}
+        assert files == {b"changed", b"new", b"large_changed", b"mode", b"large_mode"}

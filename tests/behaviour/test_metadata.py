@@ -116,7 +116,9 @@ def test_specials_are_made_again(world):
         world.like_rsync("-a", _specials())
     else:
         world.build(_specials())
-        assert b"socket" in world.sync("-a", code=23).stderr
+        done = world.sync("-a", code=None)
+        made = all(os.path.lexists(world / "dst" / name) for name in ("fifo", "socket")) and os.geteuid()
+        assert (done.returncode, bool(done.stderr)) == ((0, False) if made else (23, True))
         assert (world / "dst/file").exists()
 
 

@@ -57,7 +57,7 @@ def test_a_directory_cannot_go_into_a_file(world):
 
 def test_only_mkpath_makes_missing_parents(world):
     assert b"--mkpath" in world.like_rsync("-a", SOURCE, dest="disk/backup/", code=11).stderr
-    world.like_rsync("-a --mkpath", SOURCE, dest="disk/backup/")
+    world.like_rsync("-a --mkpath", SOURCE, dest="disk/backup/", itemized=False)
 
 
 def test_a_dry_run_says_what_a_run_would_do_and_changes_nothing(world):

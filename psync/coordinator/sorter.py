@@ -1,0 +1,136 @@
+"""Sorts the source's non-directories into chunks of work and hard links."""
+
+import stat
+from collections.abc import Callable
+
+from psync.agent.entries import KIND, Entry, join
+from psync.agent.messages import UNMAKABLE, Fault
+from psync.coordinator.compare import Comparer, Verdict
+from psync.coordinator.context import Context
+from psync.coordinator.hard_links import Leaders
+from psync.coordinator.level import Level, Protection
+from psync.coordinator.plan import Chunk, Kind, Link
+from psync.coordinator.spool import Spool
+from psync.events import Diff, Message
+
+
+class Sorter:
+    def __init__(
+        self, context: Context, comparer: Comparer, protection: Protection, will_change: Callable[[Level], None]
+    ) -> None:
+        self.replaced = 0  # entries that are overwritten
+        self.growth = 0  # bytes
+        self._options, self._plan, self._ledger = context.options, context.plan, context.ledger
+        self._comparer = comparer
+        self._protection = protection
+        self._will_change = will_change
+        self._chunks: dict[tuple[Kind, bool], Chunk] = {}  # by whether a directory is in the way, too
+        self._leaders = Leaders()
+        self._first_run = not context.opened.dest.exists
+        self._waiting: Spool[tuple[Chunk, bool, int]] = Spool()  # one hard-linked name each, and its growth
+
+    def take(self, level: Level, entry: Entry, old: Entry | None) -> None:
+        comparer, options, kind = self._comparer, self._options, entry.mode & KIND
+        if kind == stat.S_IFDIR:
+            if old and not stat.S_ISDIR(old.mode):
+                level.blocked.add(entry.name)
+            return
+        if (kind != stat.S_IFREG and self._refuses(level, entry, old)) or (
+            comparer.is_choosy and comparer.passes_over(entry, old)
+        ):
+            if old and stat.S_ISDIR(old.mode):
+                level.spared.add(entry.name)
+            return
+        want = comparer.want(entry, old)
+        verdict, diff = comparer.judge(want, old)
+        late = old is not None and stat.S_ISDIR(old.mode)
+        if late:
+            level.displaced.add(entry.name)
+        elif old and verdict in ("send", "place"):
+            self.replaced += 1
+        # Changing the metadata of a file that --link-dest has linked would change the earlier copies too.
+        shared = bool(options.link_dest) and verdict == "touch"
+        if shared:
+            verdict = "send" if kind == stat.S_IFREG else "place"
+        if entry.extra.inode and self._follows(level, want, old, verdict, diff, late):
+            return
+        if verdict == "same":
+            if options.remove_source_files:
+                self._plan.copied.put((level.path, [entry]))
+            return
+        if verdict == "send":
+            self.growth += entry.size - (old.size if old and not options.backup else 0)
+        chunk = self._chunks.get((verdict, late))
+        if chunk is None:
+            chunk = self._chunks[verdict, late] = self._new_chunk(level, verdict)
+        chunk.entries.append(want)
+        chunk.diffs.append(diff)
+
+    def _new_chunk(self, level: Level, kind: Kind) -> Chunk:
+        self._will_change(level)
+        job: Kind = "adopt" if self._options.link_dest and kind != "touch" else kind
+        return Chunk(job, level.path, self._plan.mirror_steps, level.dest.temps if level.dest else [])
+
+    def _refuses(self, level: Level, entry: Entry, old: Entry | None) -> bool:
+        """Whether a symlink, device or special is left out, which is then reported."""
+        path, is_link = join(level.path, entry.name), stat.S_ISLNK(entry.mode)
+        if is_link:
+            level.links.add(entry.name)
+        refusal = self._comparer.refusal(level.path, entry)
+        if refusal and self._options.devices and entry.mode & KIND in (stat.S_IFCHR, stat.S_IFBLK):
+            self._ledger.dest_fault(path, Fault(0, UNMAKABLE, "devices (-D)"))
+        elif refusal:
+            self._ledger.tell(Message("notice", refusal, path))
+        elif is_link and self._protection.is_on_the_way(path) and (old and old.extra.target) != entry.extra.target:
+            text = "not copied: this symlink would redirect --backup-dir or --link-dest; exclude it"
+            self._ledger.tell(Message("error", text, path))
+        else:
+            return False
+        return True
+
+    def _follows(self, level: Level, want: Entry, old: Entry | None, verdict: Verdict, diff: Diff, late: bool) -> bool:
+        """Whether a hard-linked name is dealt with here, as one that is not, or not yet, known to lead its group."""
+        assert want.extra.inode
+        if verdict in ("send", "place") and not self._first_run:
+            # A name that comes later may be up to date already, and then nothing need be sent.
+            chunk = self._new_chunk(level, "send" if verdict == "send" else "place")
+            chunk.entries, chunk.diffs = [want], [diff]
+            freed = old.size if old and not self._options.backup else 0
+            self._waiting.put((chunk, late, want.size - freed if verdict == "send" else 0))
+            return True
+        kept = old.extra.inode if old else None
+        leader = self._leaders.join(want.extra.inode, join(level.path, want.name), kept)
+        if leader is None:
+            return False
+        if not (kept and kept == leader[1]):
+            self._will_change(level)
+            self._plan.links.put(Link(level.path, want, diff, leader[0]))
+        elif self._options.remove_source_files:
+            self._plan.copied.put((level.path, [want]))
+        return True
+
+    def hand_over(self) -> None:
+        for (_, late), chunk in self._chunks.items():
+            self._queue(chunk, late)
+        self._chunks = {}
+
+    def finish(self) -> None:
+        """Of each group of hard links that has no copy yet, send the first name; link the others."""
+        for chunk, late, growth in self._waiting.drain():
+            want = chunk.entries[0]
+            assert want.extra.inode
+            if leader := self._leaders.join(want.extra.inode, join(chunk.directory, want.name), None):
+                self._plan.links.put(Link(chunk.directory, want, chunk.diffs[0], leader[0]))
+            else:
+                self.growth += growth
+                self._queue(chunk, late)
+
+    def _queue(self, chunk: Chunk, late: bool) -> None:
+        (self._plan.late if late else self._plan.work).put(chunk, len(chunk.entries))
+        self._ledger.files_total += len(chunk.entries)
+        if chunk.kind != "touch":
+            self._ledger.bytes_total += sum([entry.size for entry in chunk.entries if stat.S_ISREG(entry.mode)])
+
+    def close(self) -> None:
+        self._leaders.close()
+        self._waiting.close()
