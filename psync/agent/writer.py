@@ -29,7 +29,7 @@ class Writer:
         self._target = target
         self._committer = committer
         self._copier = content.Copier()
-        self._put = content.write_sparse if target.writing.sparse and not target.writing.inplace else content.write_at
+        self._put = _put_sparse if target.writing.sparse else content.write_at
         self._path: bytes | None = None
         self._directory = self._device = 0
         self._owner: tuple[int, int] | None = None  # what a new file in that directory is given
@@ -112,12 +112,12 @@ class Writer:
                 after = os.fstat(source)
                 if size == entry.size == after.st_size and after.st_ctime_ns == info.st_ctime_ns:
                     return entry if info.st_mtime_ns == entry.mtime else amend(size, info.st_mtime_ns)
-                os.ftruncate(fd, 0)
             try:
                 data, version = read_whole(source, os.fstat(source), entry.size + (8 << 20))
             except OSError as error:
                 raise _ReadError(*error.args) from None
             self._put(fd, 0, data)
+            os.ftruncate(fd, len(data))
             same = (len(data), version.st_mtime_ns) == (entry.size, entry.mtime)
             return entry if same else amend(len(data), version.st_mtime_ns)
 
@@ -145,6 +145,11 @@ class Writer:
         pattern, chosen = temps.batch_pattern(self._target.writing.job, batch.token), set(places)
         items = [item for item in batch.items() if item[0] in chosen and stat.S_ISREG(item[2].mode)]
         return install_all(self._target, [Staged(at, pattern % at, path, entry.name) for at, path, entry in items])
+
+
+def _put_sparse(fd: int, start: int, data: Bytes) -> None:
+    os.ftruncate(fd, start)  # under --inplace, old bytes would show through the holes
+    content.write_sparse(fd, start, data)
 
 
 class _ReadError(OSError):
