@@ -8,6 +8,10 @@ from tests.sshd import Sshd
 pytest.register_assert_rewrite("tests.oracle")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "core: a behaviour test that runs on every engine")
+
+
 @pytest.fixture(scope="session")
 def shared_sshd(tmp_path_factory):
     with Sshd(tmp_path_factory.mktemp("sshd"), "MaxStartups 100") as server:

@@ -41,7 +41,7 @@ class World:
     def sync(self, flags, sources="src/", dest="dst/", code=0, **popen):
         """Skips the test where the route refuses a flag, once it is clear that the refusal changed nothing."""
         words = self._words(flags, sources, dest)
-        if refused := self.runner.refused(flags):
+        if refused := self.runner.refused(words[0]):
             before = self.snapshot()
             assert self.runner.sync(*words, code=None, **popen).returncode in (1, 4)
             assert departures(before, self.snapshot()) == []

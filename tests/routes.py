@@ -3,38 +3,29 @@
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from psync.cli.arguments import parse_command
+from psync.engines.choose import unsupported
 
 PSYNC = [sys.executable, "-m", "psync"]
 ROUTES = ["local", "push", "pull"]
+ENGINE_ROUTES = ["push-rsync", "pull-rsync", "push-sftp", "pull-sftp"]
 
 
 @dataclass(frozen=True)
 class Abilities:
-    """What a route keeps and supports. A test relaxes or skips by these, never by an engine's name."""
+    """What a route keeps. A test relaxes or skips by these, never by an engine's name."""
 
     lost: tuple[str, ...] = ()  # facts that a copy does not keep, as bench.treediff names them
     specials: bool = True  # makes FIFOs, sockets and devices
     long_paths: bool = True  # past 4,096 bytes
     any_time: bool = True  # before 1970, and after 2106
-    owner_names: bool = True
-    refused: tuple[str, ...] = ()  # long flags, or single letters with their dash
 
 
-_SFTP = Abilities(
-    lost=("nanos",),
-    specials=False,
-    long_paths=False,
-    any_time=False,
-    refused=("-H", "-A", "-X", "--remove-source-files", "--no-whole-file", "--no-W", "-M--fake-super"),
-)
-_SFTP_PUSH_REFUSES = ("--inplace", "--link-dest", "--partial-dir", "-K", "-S", "--sparse")
-_RSYNC_REFUSES = ("-A", "-X", "--fake-super", "-M--fake-super", "--delay-updates", "--partial-dir", "--require-mount")
 ABILITIES = {
-    "sftp": _SFTP,
-    "push-sftp": replace(_SFTP, refused=_SFTP.refused + _SFTP_PUSH_REFUSES),
-    "pull-rsync": Abilities(long_paths=False, refused=(*_RSYNC_REFUSES, "--remove-source-files")),
-    "push-rsync": Abilities(long_paths=False, refused=(*_RSYNC_REFUSES, "--link-dest", "-K")),
+    "sftp": Abilities(lost=("nanos",), specials=False, long_paths=False, any_time=False),
+    "rsync": Abilities(long_paths=False),
 }
 
 
@@ -44,7 +35,7 @@ class Runner:
         self.route = route
         self.direction, _, engine = route.partition("-")
         self.engine = engine or "native"
-        self.can = ABILITIES.get(route) or ABILITIES.get(self.engine) or Abilities()
+        self.can = ABILITIES.get(self.engine, Abilities())
         self.sshd = sshd
         self.launcher = launcher
         self.env = {**sshd.env, "XDG_STATE_HOME": str(folder / "state"), "XDG_CONFIG_HOME": str(folder / "config")}
@@ -52,11 +43,11 @@ class Runner:
         self.flags = {"native": [], "direct": ["--direct"]}.get(self.engine, [f"--engine={self.engine}"])
 
     def refused(self, flags):
-        """Those of these flags that this route cannot honour."""
-        words = flags.split() if isinstance(flags, str) else flags
-        given = {word.partition("=")[0] for word in words}
-        given |= {f"-{letter}" for word in words if word[0] == "-" and word[1:].isalpha() for letter in word[1:]}
-        return sorted(given.intersection(self.can.refused))
+        """Those of these flags that this route's engine says it cannot honour."""
+        if self.engine not in ABILITIES:
+            return []
+        options = parse_command([*flags, "src", "dest"]).options
+        return unsupported(self.engine, options, is_source=self.direction == "pull")
 
     def operands(self, sources, dest):
         """Absolute paths, with the host in front where this route has one."""

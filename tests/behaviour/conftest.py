@@ -7,13 +7,24 @@ import subprocess
 import pytest
 
 from tests.oracle import World
-from tests.routes import Runner
+from tests.routes import ENGINE_ROUTES, ROUTES, Runner
 from tests.sshd import Sshd
 from tests.trees import remove
 
 # In a user namespace of its own, root's files belong to an ordinary user who has none of root's powers.
 _UNPRIVILEGED = ["unshare", "--map-user=65534", "--map-group=65534"]
 _SFTP_SERVERS = ["/usr/lib/openssh/sftp-server", "/usr/libexec/openssh/sftp-server", "/usr/lib/ssh/sftp-server"]
+
+
+def pytest_generate_tests(metafunc):
+    """To save time, only the core tests run on the weaker engines, unless PSYNC_TEST_ROUTES names those."""
+    usual = ROUTES + ENGINE_ROUTES if metafunc.definition.get_closest_marker("core") else ROUTES
+    metafunc.parametrize("runner", os.environ.get("PSYNC_TEST_ROUTES", "").split() or usual, indirect=True)
+
+
+@pytest.fixture
+def runner(request, runner_for):
+    return runner_for(request.param)
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def test_include_and_prune(world):
     world.like_rsync("-am --include=*/ --include=*.c --exclude=*", PROJECT | {"src/none/at/all": Dir()})
 
 
+@pytest.mark.core
 def test_anchors_wildcards_and_sides(world):
     rules = ["- /top", "+ x/y/z/***", "- x/**.h", "- build/", "H *.o", "P /x/mine*", "R /x/y/c.c", "merge {}/rules"]
     dest = under("dst", dict.fromkeys(["top", "a.o", "x/mine.1", "x/other", "build/old", "x/y/c.c"], old()))

@@ -1,0 +1,70 @@
+"""Compares two outcomes, allowing for the differences that docs/rsync.md lists and for no others."""
+
+from dataclasses import replace
+
+from psync.agent.entries import holds
+from tests.trees import departures
+
+
+def _path(item):
+    return item[12:].partition(b" -> ")[0].partition(b" => ")[0].rstrip(b"/")
+
+
+def _without(outcome, is_exempt):
+    """Leaves out the entries whose path within the destination is exempt."""
+    return replace(
+        outcome,
+        items={item for item in outcome.items if not is_exempt(_path(item))},
+        facts={
+            path: fact
+            for path, fact in outcome.facts.items()
+            if not (holds(b"./dst", path) and is_exempt(path[6:] or b"."))
+        },
+    )
+
+
+def _link_dest(case, outcome):
+    """psync itemizes every new directory. Where the destination is not new, it does not link again a file that is
+    up to date, and never changes one that an earlier copy may share; the contents must still agree."""
+    if case.is_first_run:
+        return replace(outcome, items={item for item in outcome.items if not item.startswith(b"cd")})
+    facts = {
+        path: {key: fact.get(key) for key in ("kind", "content", "target")}
+        for path, fact in outcome.facts.items()
+        if holds(b"./dst", path) and not path.endswith((b"~", b".old"))
+    }
+    return replace(outcome, items={item for item in outcome.items if item.startswith(b"*")}, facts=facts)
+
+
+def _hard_links(outcome):
+    """Which name of a group is sent, and which are linked to it, may differ. The tree shows the groups."""
+    grouped = set()
+    for item in outcome.items:
+        if item.startswith(b"h"):
+            grouped |= {_path(item), item.partition(b" => ")[2]}
+    return grouped
+
+
+def compare(case, theirs, ours):
+    """How psync's outcome departs from rsync's, a line each."""
+    outcomes = [theirs, ours]
+    if case.has("--link-dest"):
+        outcomes = [_link_dest(case, outcome) for outcome in outcomes]
+    if case.has("-H"):
+        grouped = _hard_links(theirs) | _hard_links(ours)
+        outcomes = [replace(o, items={item for item in o.items if _path(item) not in grouped}) for o in outcomes]
+    for unread in ours.unread:
+        # What could not be read is left as it is at the destination, and -m keeps the directories on its way.
+        def is_exempt(path, unread=unread):
+            return holds(unread, path) or (case.has("-m") and (holds(path, unread) or path == b"."))
+
+        outcomes = [_without(outcome, is_exempt) for outcome in outcomes]
+    theirs, ours = outcomes
+
+    missing = theirs.items - ours.items
+    if case.has("--delete-before", "--delete-during"):  # rsync itemizes the times that its own deletions disturb
+        missing = {item for item in missing if not item.startswith(b".d..t......")}
+    found = [f"exit {ours.code}, not {theirs.code}"] * (ours.code != theirs.code)
+    found += departures(theirs.facts, ours.facts)
+    found += [f"only rsync: {item}" for item in sorted(missing)]
+    return found + [f"only psync: {item}" for item in sorted(ours.items - theirs.items)]

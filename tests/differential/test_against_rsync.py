@@ -1,0 +1,17 @@
+"""Random commands on random trees, beside the real rsync. PSYNC_TEST_CASES sets how many."""
+
+import os
+
+import pytest
+
+from tests.differential.allowances import compare
+from tests.differential.cases import draw
+from tests.differential.outcomes import with_psync, with_rsync
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PSYNC_TEST_CASES", "100"))))
+def test_psync_does_what_rsync_does(seed, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    case = draw(seed)
+    theirs, ours = with_rsync(case, tmp_path / "world"), with_psync(case, tmp_path / "world")
+    assert compare(case, theirs, ours) == [], (case, theirs.said, ours.said)
