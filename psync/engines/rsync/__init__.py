@@ -24,7 +24,6 @@ COST = "whole listings cross the link, and a large file uses one stream"
 
 
 def unsupported(options: Options, is_source: bool) -> list[str]:
-    per_directory = any(rule.kind == "dir-merge" for rule in options.rules)
     flags = {
         "--acls": options.acls,
         "--xattrs": options.xattrs,
@@ -32,7 +31,6 @@ def unsupported(options: Options, is_source: bool) -> list[str]:
         "--delay-updates": options.delay_updates,
         "--partial-dir": options.partial_dir,
         "--require-mount": options.require_mount,
-        "-F or dir-merge with --delete": per_directory and options.delete,  # the server's rule files are not read
         "--remove-source-files": options.remove_source_files and is_source,
         "--link-dest": options.link_dest and not is_source,
         "--link-dest with --checksum": options.link_dest and is_source and options.checksum,

@@ -15,6 +15,7 @@ from psync.engines.ends import Named
 from psync.engines.rsync import wire
 from psync.engines.rsync.changes import Changes, Faults, backup_flags, directory
 from psync.engines.rsync.listing import Tree, TreeWalk, fetch, machine
+from psync.engines.rsync.rule_files import add_rule_files
 from psync.engines.rsync.server import Server, ServerEnd
 from psync.engines.rsync.session import quote_path
 from psync.engines.rsync.survey import look_up, survey
@@ -65,6 +66,8 @@ class RsyncDest(ServerEnd):
             try:
                 found = await survey(server, self._setup)
                 await confining
+                if found.tree:
+                    await add_rule_files(server, found.tree, found.info.root)
             finally:
                 confining.cancel() or confining.exception()
             server.release()

@@ -2,6 +2,8 @@
 
 import asyncio
 import errno
+import os
+import re
 import stat
 import struct
 from collections.abc import Awaitable, Iterable, Sequence
@@ -12,13 +14,14 @@ from psync.agent.entries import PAGE, Entry, order, pack, split
 from psync.agent.frames import ProtocolError
 from psync.agent.messages import BARE, EMPTY, IMPLIED, NAMED, PARTIAL, Column, Fault, Folder, Machine
 from psync.agent.summing import slot
-from psync.engines.ends import Named
+from psync.engines.ends import Named, Unavailable
 from psync.engines.rsync import file_list, wire
 from psync.engines.rsync.complaints import Complaint
 from psync.engines.rsync.file_list import FileList
 from psync.engines.rsync.server import Server, check_status
 from psync.errors import Exit
 
+_RRSYNC_MISSES = re.compile(r"(?:open failed \(race detected\)|pin sender path): (.*) (No such file.*|Not a directory)")
 _FOLDERS = 500  # in one answer
 _UNLISTED = Entry(b"", stat.S_IFDIR | 0o777, 0, 0, 0, 0)
 _NO_COLUMN = Column([], b"")
@@ -35,7 +38,14 @@ async def fetch(
     """Have a sender list `paths`, which are quoted, and ask it for no file. `picks` are names that end in NULs."""
     said = b"".join(struct.pack("<i", len(rule)) + rule for rule in (*rules, b"")) + (picks and picks + b"\0")
     options = [f"-logD{wire.CAPABILITIES}", *flags, *(["--files-from=-", "--from0"] if picks else [])]
-    reply = await server.exchange(True, options, paths, said + wire.DONE * 5)
+    try:
+        reply = await server.exchange(True, options, paths, said + wire.DONE * 5)
+    except Unavailable as error:
+        if not (missing := _RRSYNC_MISSES.search(error.message)):
+            raise
+        cause = errno.ENOENT if missing[2] == os.strerror(errno.ENOENT) else errno.ENOTDIR
+        text = f"cannot read this source: {missing[2]}"
+        return FileList(), [Complaint(cause, text, text, os.fsencode(missing[1]), reading=True)]
     if reply.status == Exit.SELECTION and reply.complaints:  # it could not enter the directory
         return FileList(), reply.complaints
     check_status(reply.status, reply.complaints, server.label)
@@ -51,6 +61,7 @@ class Directory:
     entries: dict[bytes, Entry] = field(default_factory=dict)
     faults: list[tuple[bytes, Fault]] = field(default_factory=list)
     temps: list[bytes] = field(default_factory=list)
+    rule_files: list[tuple[bytes, bytes]] = field(default_factory=list)
 
 
 class Tree:
@@ -158,9 +169,8 @@ class TreeWalk:
             size += entry.size
         users, groups = ([], []) if path else (self._tree.users, self._tree.groups)
         summed = b"", _NO_COLUMN, _NO_COLUMN, counts, size
-        return Folder(
-            path, directory.entry, directory.flags, *summed, directory.faults, [], directory.temps, users, groups
-        )
+        noted = directory.faults, directory.rule_files, directory.temps
+        return Folder(path, directory.entry, directory.flags, *summed, *noted, users, groups)
 
     def listings(self, paths: list[bytes], floor: bytes) -> Awaitable[list[list[bytes]]]:
         answer: asyncio.Future[list[list[bytes]]] = asyncio.get_running_loop().create_future()

@@ -12,6 +12,7 @@ from psync.agent.messages import TWINS, Fault, Hello, Root, Setup, SourceInfo
 from psync.agent.sources import has_wildcard, parse_source
 from psync.engines.ends import Unavailable
 from psync.engines.rsync.listing import Tree, TreeWalk, fetch, machine
+from psync.engines.rsync.rule_files import add_rule_files
 from psync.engines.rsync.server import Server, ServerEnd
 from psync.engines.rsync.session import quote_path
 
@@ -85,9 +86,13 @@ class RsyncSource(ServerEnd):
     async def _list(self) -> SourceInfo:
         reading, tree, info = self._setup.reading, Tree(), SourceInfo([], None, [], [], [])
         rules = [spell(rule) for rule in reading.rules if rule.side != "r"]
-        by_base = self._asked()
-        for base, asked in by_base.items():
+        waiting = list(self._asked().items())
+        while waiting:
+            base, asked = waiting.pop(0)
             files, complaints = await fetch(self.server, self._flags(), asked.paths, rules, b"".join(asked.picks))
+            if complaints and not files.entries and len(asked.paths) > 1:  # rrsync refuses all if one is missing
+                waiting[:0] = [(base, _Asked([path])) for path in asked.paths]
+                continue
             files.entries = await asyncio.to_thread(self._adapted, files.entries, len(info.roots))
             await asyncio.to_thread(tree.add, files)
             for complaint in tree.blame(complaints):
@@ -100,6 +105,8 @@ class RsyncSource(ServerEnd):
             if files.entries:
                 info.roots.append(Root(base, [b""], []))
         tree.set_temps_aside()
+        for root in info.roots:
+            await add_rule_files(self.server, tree, root.base)
         for directory in tree.directories.values():
             directory.temps.clear()
             directory.flags |= TWINS if has_twins(b"\0".join(directory.entries)) else 0

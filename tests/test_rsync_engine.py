@@ -1,0 +1,158 @@
+"""What is particular to the rsync engine: rrsync keys, processes, logins and stopping. The rest is in behaviour/."""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from bench.treediff import differences
+from tests.sshd import Sshd
+
+RRSYNC = shutil.which("rrsync")
+needs_rrsync = pytest.mark.skipif(not RRSYNC, reason="rrsync is not installed")
+BOTH = pytest.mark.parametrize("route", ["push-rsync", "pull-rsync"])
+
+
+@pytest.fixture
+def source(tmp_path):
+    top = tmp_path / "jail/source"
+    for folder in ("a/deep", "a-b", "empty"):
+        (top / folder).mkdir(parents=True)
+    for name in ("a/deep/f", "#hash", "a/-dash", "a-b/sp ace"):
+        (top / name).write_text(name)
+    os.link(top / "a/deep/f", top / "a-b/sorts-first-for-rsync")
+    os.link(top / "#hash", top / "a/sorts-later")
+    (top / "link").symlink_to("a")
+    return top
+
+
+@pytest.fixture
+def confined(tmp_path, source):
+    """Makes a server whose only key is restricted to rrsync."""
+    with contextlib.ExitStack() as stack:
+        prefix = 'restrict,command="{} {} {}"'.format
+        yield lambda flags: stack.enter_context(
+            Sshd(tmp_path / "sshd", authorized_prefix=prefix(RRSYNC, flags, source.parent))
+        )
+
+
+def wrapper(tmp_path, before=""):
+    """An --rsync-path that notes each process, and runs `before`."""
+    script, log = tmp_path / "noting rsync", tmp_path / "processes"
+    script.write_text(f'#!/bin/sh\necho "$*" >>{log}\n{before}\nexec rsync "$@"\n')
+    script.chmod(0o755)
+    return f"--rsync-path='{script}'", log
+
+
+@needs_rrsync
+@pytest.mark.parametrize("lock", ["", "-no-lock"])
+def test_a_mirror_through_rrsync(runner_for, confined, source, lock):
+    server, copy = confined(lock), source.parent / "the copy"
+    (copy / "old/older").mkdir(parents=True)
+    (copy / "old/older/f").touch()
+    (source / "large").write_bytes(bytes(33 << 20))
+    runner = runner_for("push", server)
+    first = runner.sync("-aHv --delete", f"{source}/", "the copy")
+    assert list(differences(source, copy)) == []
+    assert sorted(os.listdir(source.parent)) == ["source", "the copy"]
+    assert b"using the rsync engine" in first.stdout + first.stderr
+    assert (b"-no-lock" in first.stdout + first.stderr) == (not lock)
+    assert lock or server.logins() == 1
+    assert runner.sync("-aHi --delete", f"{source}/", "/the copy/").stdout == b""
+
+
+@needs_rrsync
+def test_a_read_only_key_serves_a_pull_and_refuses_a_push(runner_for, confined, source, tmp_path):
+    server = confined("-ro")
+    runner_for("pull-rsync", server).sync("-aH", "source/", tmp_path / "copy")
+    assert list(differences(source, tmp_path / "copy")) == []
+    assert b"read-only" in runner_for("push-rsync", server).sync("-a", f"{source}/", "copy", code=4).stderr
+
+
+@needs_rrsync
+def test_a_key_that_may_not_delete_is_found_out_before_any_change(runner_for, confined, source):
+    done = runner_for("push-rsync", confined("-no-del")).sync("-a --delete", f"{source}/", "copy", code=4)
+    assert b"disabled" in done.stderr
+    assert os.listdir(source.parent) == ["source"]
+
+
+@BOTH
+def test_many_files_take_few_processes_and_logins(runner_for, shared_sshd, tmp_path, route):
+    for number in range(3000):
+        (folder := tmp_path / f"many/{number % 50}").mkdir(parents=True, exist_ok=True)
+        (folder / str(number)).write_text("x")
+    (flag, log), logins = wrapper(tmp_path), shared_sshd.logins()
+    runner_for(route).sync(["-a", "--no-fsync", "--workers=2", flag], f"{tmp_path}/many/", tmp_path / "copy")
+    assert list(differences(tmp_path / "many", tmp_path / "copy")) == []
+    assert len(log.read_text().splitlines()) <= 16
+    assert shared_sshd.logins() - logins <= 2
+
+
+def test_one_session_and_a_talkative_shell_will_do(runner_for, source, tmp_path):
+    flag, log = wrapper(tmp_path, "echo welcome")
+    with Sshd(tmp_path / "sshd", "MaxSessions 1") as server:
+        runner_for("push-rsync", server).sync(["-aH", flag], f"{source}/", tmp_path / "copy")
+    assert list(differences(source, tmp_path / "copy")) == []
+    assert all("--fsync" in line for line in log.read_text().splitlines() if "--partial-dir" in line)
+
+
+def test_an_rsync_without_fsync_will_do(runner_for, source, tmp_path):
+    flag, _ = wrapper(tmp_path, 'case "$*" in *--fsync*) echo "rsync: --fsync: unknown option" >&2; exit 1; esac')
+    runner_for("push-rsync").sync(["-aH", flag], f"{source}/", tmp_path / "copy")
+    assert list(differences(source, tmp_path / "copy")) == []
+
+
+def test_a_file_that_vanishes_exits_24(runner_for, source, tmp_path):
+    flag, _ = wrapper(tmp_path, f'case "$*" in *--files-from*) rm -f {source}/a/-dash; esac')
+    done = runner_for("pull-rsync").sync(["-a", flag], f"{source}/", tmp_path / "copy", code=24)
+    assert b"a/-dash" in done.stderr
+    assert (tmp_path / "copy/#hash").read_text() == "#hash"
+
+
+@BOTH
+def test_a_silent_server_ends_in_a_timeout(runner_for, source, tmp_path, route):
+    flag, _ = wrapper(tmp_path, 'case "$*" in *" -"*I*e.*) exec cat >/dev/null 3>&1; esac')
+    runner_for(route).sync(["-a", "--timeout=1", flag], f"{source}/", tmp_path / "copy", code=30)
+
+
+@BOTH
+def test_an_interrupted_run_leaves_no_process_and_resumes(runner_for, tmp_path, route):
+    source, copy, runner = tmp_path / "big", tmp_path / "copy", runner_for(route)
+    source.mkdir()
+    (source / "file").write_bytes(random.Random(1).randbytes(8 << 20))
+    command = runner.command("-a --bwlimit=1m", f"{source}/", copy)
+    with subprocess.Popen(command, env=runner.env, stderr=subprocess.DEVNULL) as child:
+        while not any(path.stat().st_size > 500_000 for path in copy.glob(".file.*")):
+            assert child.poll() is None
+            time.sleep(0.02)
+        child.send_signal(signal.SIGINT)
+        assert child.wait() == 20
+    deadline = time.monotonic() + 20
+    while str(tmp_path) in subprocess.run(["ps", "-Awwo", "args="], capture_output=True, text=True).stdout:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert not (copy / "file").exists()
+    summary = json.loads(runner.sync("-a --json", f"{source}/", copy).stdout.splitlines()[-1])
+    assert summary["matched_bytes"] > 400_000
+    assert list(differences(source, copy)) == []
+
+
+@BOTH
+def test_a_full_disk_exits_11(runner_for, tmp_path, route):
+    small, source = tmp_path / "small", tmp_path / "big"
+    small.mkdir()
+    source.mkdir()
+    (source / "file").write_bytes(random.Random(1).randbytes(3 << 20))
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", small], capture_output=True).returncode:
+        pytest.skip("cannot mount a small file system")
+    try:
+        assert b"No space left" in runner_for(route).sync("-a", f"{source}/", small, code=11).stderr
+        assert not (small / "file").exists()
+    finally:
+        subprocess.run(["umount", "-l", small], check=True)
