@@ -1,12 +1,14 @@
 """--direct, and a transfer between two servers."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import shutil
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,12 +28,15 @@ from psync.options import Options
 from tests.rich_tree import MIB, rich_tree, shell_through
 from tests.sshd import free_port
 
+LOOPBACK = "SSH_CONNECTION=127.0.0.1 1 127.0.0.1 22"
 TOKEN = b"0123456789abcdef"
 
 
 def counted_shell(folder):
     """A remote shell that keeps a copy of all that passes through it."""
-    return shell_through(folder, "sh", "-c", f'tee -a {folder}/traffic | "$@" | tee -a {folder}/traffic', "sh")
+    return shell_through(
+        folder, "env", LOOPBACK, "sh", "-c", f'tee -a {folder}/traffic | "$@" | tee -a {folder}/traffic', "sh"
+    )
 
 
 @pytest.mark.parametrize("route", ["relay", "push-direct", "pull-direct", "relay-direct"])
@@ -73,6 +78,40 @@ def test_it_falls_back_when_the_port_cannot_be_reached(runner_for, tmp_path):
         done = runner.sync(flags, tmp_path / "file", f"127.0.0.1:{tmp_path}/copy")
     assert re.fullmatch(rb"psync: --direct cannot reach .* timed out; using SSH lanes.*\n", done.stderr)
     assert (tmp_path / "copy").read_text() == "content"
+
+
+def test_a_socket_that_is_cut_costs_no_data(runner_for, tmp_path):
+    """The agent listens on another address, behind a forwarder that cuts each of the first two sockets."""
+    (tmp_path / "file").write_bytes(os.urandom(16 * MIB))
+    cuts = []
+
+    def pump(source, sink, most):
+        with contextlib.suppress(OSError):
+            while most > 0 and (data := source.recv(1 << 16)):
+                sink.sendall(data)
+                most -= len(data)
+        cuts.extend([1] * (most <= 0))
+        for end in (source, sink):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def forward():
+        with contextlib.suppress(OSError), ExitStack() as sockets:
+            for most in itertools.chain([2 * MIB] * 2, itertools.repeat(1 << 40)):
+                near = sockets.enter_context(door.accept()[0])
+                far = sockets.enter_context(socket.create_connection(("127.0.0.2", port)))
+                for arguments in ((near, far, most), (far, near, 1 << 40)):
+                    threading.Thread(target=pump, args=arguments, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as door:
+        port = door.getsockname()[1]
+        threading.Thread(target=forward, daemon=True).start()
+        rsh = shell_through(tmp_path, "env", "SSH_CONNECTION=127.0.0.1 1 127.0.0.2 22")
+        flags = ["-a", "-j2", "--direct", f"--direct-ports={port}-{port}", rsh]
+        runner_for("local").sync(flags, tmp_path / "file", f"127.0.0.1:{tmp_path}/copy")
+        door.shutdown(socket.SHUT_RDWR)
+    assert cuts
+    assert (tmp_path / "copy").read_bytes() == (tmp_path / "file").read_bytes()
 
 
 def test_strangers_get_nothing_and_hold_nothing_up(monkeypatch):

@@ -82,7 +82,7 @@ def test_links_acls_attributes_and_holes_count_only_under_their_flags(runner_for
     os.setxattr(dest / "tagged", "user.colour", b"other")
     shutil.copystat(source, dest)
     expected = {
-        "-H": [("third", "metadata", "hard-link"), ("twin-b", "metadata", "hard-link")],
+        "-H": [(name, "metadata", "hard-link") for name in ("far/away/second", "plain/first", "twin-b")],
         "-A": [("acl", "metadata", "acl"), ("shared", "metadata", "acl")],
         "-X": [("tagged", "metadata", "xattr")],
         "-S": [("holes", "metadata", "holes")],

@@ -7,7 +7,7 @@ import errno
 import os
 import stat
 import time
-from typing import Callable, List, Tuple
+from typing import Callable, Iterable, List, Tuple
 
 from .acls import ACCESS_ACL, ACL_OWNING_GROUP, with_mode
 from .acls import ACL_ENTRY as ACL_ENTRY
@@ -42,6 +42,17 @@ def xattr_names(path: bytes | int, follow: bool) -> list[bytes]:
         return []
 
 
+def read_xattrs(path: bytes | int, follow: bool, names: Iterable[bytes]) -> Xattrs:
+    found = []
+    for name in names:
+        try:
+            found.append((name, os.getxattr(path, name, follow_symlinks=follow)))
+        except OSError as error:
+            if error.errno != errno.ENODATA:  # it was removed since it was listed
+                raise
+    return found
+
+
 def _report(lacks: list[str]) -> None:
     if lacks:
         raise OSError(UNSUPPORTED, " or ".join(sorted(set(lacks))))
@@ -71,7 +82,7 @@ class Attributes:
 
     def _xattrs(self, path: bytes | int, follow: bool) -> Xattrs:
         names = filter(self._keeps, xattr_names(path, follow)) if self._has_xattrs else ()
-        return [(name, os.getxattr(path, name, follow_symlinks=follow)) for name in names]
+        return read_xattrs(path, follow, names)
 
     def describe(self, directory: int, entry: Entry, follow: bool = False) -> Entry:
         """An entry from lstat, with the rest of what the flags keep."""

@@ -12,7 +12,17 @@ import stat
 import time
 
 from .acls import ACCESS_ACL, DEFAULT_ACL, from_rsync, to_rsync
-from .attributes import Attributes, Xattrs, change_mode, creation_mode, narrowed, path_at, too_large, xattr_names
+from .attributes import (
+    Attributes,
+    Xattrs,
+    change_mode,
+    creation_mode,
+    narrowed,
+    path_at,
+    read_xattrs,
+    too_large,
+    xattr_names,
+)
 from .content import read_at, write_at
 from .entries import LEAVE, PERMISSIONS, UMASKED, Entry, Extra
 from .handles import READ
@@ -62,7 +72,7 @@ class FakeSuper(Attributes):
         """The attributes that are ours to read and change, under their stored names."""
         names = [name for name in xattr_names(path, follow) if name not in _STORED_ACLS]
         kept = [name for name in names if name == _STAT or self._keeps(_real_name(name))]
-        return {name: os.getxattr(path, name, follow_symlinks=follow) for name in kept}
+        return dict(read_xattrs(path, follow, kept))
 
     def describe(self, directory: int, entry: Entry, follow: bool = False) -> Entry:
         stored = self._stored(path_at(directory, entry.name), follow)
@@ -89,8 +99,10 @@ class FakeSuper(Attributes):
             write_at(fd, 0, entry.extra.target or b"")
             self._store(fd, True, entry, os.fstat(fd))
         except OSError as error:
+            if error.errno != UNSUPPORTED:
+                raise
             # Without its attribute it would pass for a regular file.
-            raise OSError(UNMAKABLE, f"links and devices without {_NEEDED}") if error.errno == UNSUPPORTED else error  # noqa: B904
+            raise OSError(UNMAKABLE, f"symlinks and devices without {_NEEDED}") from None
         finally:
             os.close(fd)
 

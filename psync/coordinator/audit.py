@@ -136,7 +136,7 @@ class Audit:
         elif not is_same_kind(entry, old):
             self._found(Finding("changed", path, ["kind"]))
         elif unread := [side for side, one in (("source", entry), ("destination", old)) if _is_unread(one)]:
-            self._found(Finding("unreadable", path, unread))
+            self._suspects.append((entry, Finding("unreadable", path, unread)))
         else:
             self._compare(path, entry, old)
 
@@ -164,14 +164,14 @@ class Audit:
         return first[0] if first and (inode is None or inode != first[1]) else None
 
     async def _confirm(self, directory: bytes) -> None:
-        """A source that was written to while it was hashed has changed; its copy is not corrupt."""
+        """A source that was written to or removed after it was listed has changed: nothing is damaged."""
 
         async def confirmed(entry: Entry, finding: Finding) -> Finding:
             try:
                 stamp = await self._opened.lane.source.stamp(Large(directory, entry, "0" * 8))
-            except OSError:
-                return Finding("changed", finding.path, ["vanished"])
-            steady = (stamp.size, stamp.mtime) == (entry.size, entry.mtime)
+            except OSError as error:
+                return Finding("changed", finding.path, ["vanished"]) if error.errno == errno.ENOENT else finding
+            steady = (stamp.size, stamp.mtime) == (entry.size, entry.mtime) or finding.verdict == "unreadable"
             return finding if steady else Finding("changed", finding.path, finding.aspects, finding.partner)
 
         suspects, self._suspects = self._suspects, []
