@@ -35,6 +35,8 @@ def main():
     quirks = dict(word.partition("=")[::2] for word in words)
     if "deny" in quirks:
         command = command.replace("exec sftp-server", f"exec sftp-server -P {quirks['deny']}")
+    if "unprivileged" in quirks and os.geteuid() == 0:
+        command = f"unshare --map-user=65534 --map-group=65534 {command}"
     server = subprocess.Popen(command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     moved = changes = 0
     sys.stdout.buffer.write(quirks.get("banner", "").encode())

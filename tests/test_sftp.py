@@ -183,6 +183,31 @@ def test_a_file_that_changes_while_it_is_read_is_read_again(far, tail):
     assert contents(far.dst) == {"a": b"restless 001" + tail}
 
 
+def test_a_directory_that_can_be_read_but_not_entered_is_not_taken_for_empty(far):
+    """OpenSSH lists it as empty, without an error."""
+    if os.geteuid() == 0 and subprocess.run(["unshare", "--map-user=65534", "true"], capture_output=True).returncode:
+        pytest.skip("root cannot become an ordinary user here")
+    for root in (far.src, far.dst):
+        build(root, {"a": b"", "d/precious": b"mine"})
+    (far.src / "d").chmod(0o444)
+    try:
+        assert "Permission denied" in far.sync("pull", "-rt --delete", "unprivileged", code=23).stderr
+    finally:
+        (far.src / "d").chmod(0o755)
+    assert (far.dst / "d/precious").exists()
+
+
+def test_verify_reads_the_copy_back(tmp_path, runner_for):
+    files = {"small": b"right", "large": LARGE, "good": LARGE[: 2 * MIB + 1]}
+    build(tmp_path / "src", files)
+    build(tmp_path / "dst", files | {"small": b"wrong", "large": LARGE[:-1] + b"!"})
+    runner = runner_for("push-sftp")
+    command = [*PSYNC, "verify", "-rt", *runner.flags, *runner.operands(f"{tmp_path}/src/", tmp_path / "dst")]
+    done = subprocess.run(command, env=runner.env, capture_output=True, text=True)
+    assert done.returncode
+    assert [name in done.stdout for name in files] == [True, True, False], done.stderr
+
+
 def test_a_time_that_sftp_cannot_hold_is_reported(far):
     build(far.src, {"a": b"old"})
     os.utime(far.src / "a", (0, -5))

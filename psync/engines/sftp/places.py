@@ -29,6 +29,7 @@ class Picks:
     opened: set[bytes] = field(default_factory=set)  # directories whose entries are all taken
     named: set[bytes] = field(default_factory=set)
     through: set[bytes] = field(default_factory=set)  # followed, should they be symlinks
+    implies_top: bool = False  # by a relative path that starts with "./"
 
     def add(self, path: bytes) -> None:
         self.picked.add(path)
@@ -130,6 +131,7 @@ async def resolve(remote: Remote, setup: Setup) -> tuple[list[Picks], SourceInfo
         chosen = picks.get(base) or picks.setdefault(base, Picks(os.path.join(await home, base)))
         if b"/" in path and rules and rules.hides(path, is_dir, chosen.base):  # its parents are not implied
             continue
+        chosen.implies_top |= bool(reading.relative and path and shown.startswith(b"./") and b"/./" not in shown)
         chosen.add(path)
         if contents:
             chosen.through.add(path)

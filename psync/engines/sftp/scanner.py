@@ -109,6 +109,7 @@ class Scanner:
         try:
             if spot.entry is None:
                 spot = await self._describe_top(spot)
+                flags |= spot.flags
             if self._reading.one_file_system and self._is_source and (found := await space):
                 spot = spot if spot.device in (None, found.device) else self._stopped(spot)
             for part in spot.parts:
@@ -141,7 +142,8 @@ class Scanner:
     async def _describe_top(self, spot: Spot) -> Spot:
         whole = [part for part in spot.parts if part.whole or not self._is_source]
         info = await self._remote.stat(self._full((whole or spot.parts)[0], b""))
-        return spot._replace(entry=self._entry(b".", info, PLAIN) if whole else None)
+        implied = IMPLIED if not whole and self._picks[spot.parts[0].origin].implies_top else 0
+        return spot._replace(entry=self._entry(b".", info, PLAIN) if whole or implied else None, flags=implied)
 
     async def _names(self, path: bytes, part: Part, folder: Folder) -> dict[bytes, Info]:
         remote, full = self._remote, self._full(part, path)
