@@ -197,15 +197,11 @@ def test_a_directory_that_can_be_read_but_not_entered_is_not_taken_for_empty(far
     assert (far.dst / "d/precious").exists()
 
 
-def test_verify_reads_the_copy_back(tmp_path, runner_for):
-    files = {"small": b"right", "large": LARGE, "good": LARGE[: 2 * MIB + 1]}
-    build(tmp_path / "src", files)
-    build(tmp_path / "dst", files | {"small": b"wrong", "large": LARGE[:-1] + b"!"})
-    runner = runner_for("push-sftp")
-    command = [*PSYNC, "verify", "-rt", *runner.flags, *runner.operands(f"{tmp_path}/src/", tmp_path / "dst")]
-    done = subprocess.run(command, env=runner.env, capture_output=True, text=True)
-    assert done.returncode
-    assert [name in done.stdout for name in files] == [True, True, False], done.stderr
+def test_checksums_read_over_the_link_agree_with_the_agents(far):
+    files = {"small": b"right", "large": LARGE, "good": LARGE[: 2 * MIB + 1], "fine": b"fine"}
+    build(far.src, files)
+    build(far.dst, files | {"small": b"wrong", "large": LARGE[:-1] + b"!"})
+    assert sorted(far.sync("push", "-rc --out-format=%n").stdout.split()) == ["large", "small"]
 
 
 def test_a_time_that_sftp_cannot_hold_is_reported(far):

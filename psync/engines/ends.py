@@ -31,7 +31,6 @@ class Abilities:
     spans: bool = True  # large files travel in spans; else every file travels in a batch
     time_unit: int = 1  # nanoseconds
     fenced: bool = True  # a span that comes late cannot touch a committed file, so two lanes may race with one
-    computes: bool = True  # hashes and deltas are worked out beside the files; else hashing means reading over the link
     by_process: bool = False  # each task starts a process, which paces itself and says nothing until it ends
     most_lanes: int | None = None
     note: str | None = None  # what holds this server back, and the cure

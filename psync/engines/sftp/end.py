@@ -27,7 +27,7 @@ class Brief(NamedTuple):
 class SftpEnd(ABC):
     """One SFTP session. Only the end whose Setup `walks` has a walk, and a greeting that describes it."""
 
-    abilities = Abilities(time_unit=SECOND, fenced=False, computes=False)
+    abilities = Abilities(time_unit=SECOND, fenced=False)
     _walk: SftpWalk
 
     def __init__(self, remote: Remote, setup: Setup, brief: Brief) -> None:
