@@ -25,6 +25,10 @@ class ProtocolError(Exception):
     """The peer sent something damaged, malformed or past a limit."""
 
 
+class Damaged(ProtocolError):
+    """A frame fails its CRC, so it changed on the way, and sending it again may help."""
+
+
 class Header(NamedTuple):
     kind: int
     ticket: int
@@ -103,7 +107,7 @@ def encode(kind: int, ticket: int, value: object, body_size: int = 0, deflate: b
 
 def parse_header(data: bytes) -> Header:
     if zlib.crc32(data[:-4]) != int.from_bytes(data[-4:], "little"):
-        raise ProtocolError("a damaged frame header")
+        raise Damaged("a damaged frame header")
     header = Header(*_FIELDS.unpack_from(data))
     if header.head_size > MAX_HEAD or header.body_size > MAX_BODY:
         raise ProtocolError(f"a frame that claims {header.head_size + header.body_size} bytes, which is past the limit")
@@ -112,7 +116,7 @@ def parse_header(data: bytes) -> Header:
 
 def parse_frame(header: Header, head: bytes, body: Bytes) -> Frame:
     if zlib.crc32(head) != header.head_crc:
-        raise ProtocolError("a damaged frame")
+        raise Damaged("a damaged frame")
     if header.kind & _DEFLATED:
         head = inflate(head, MAX_HEAD)
     return Frame(header.kind & ~_DEFLATED, header.ticket, loads(head), body)

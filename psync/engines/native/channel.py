@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from psync.agent import frames, messages
-from psync.agent.frames import Bytes, Decoder, Frame, ProtocolError
+from psync.agent.frames import Bytes, Damaged, Decoder, Frame, ProtocolError
 from psync.agent.shapes import shape_of
 from psync.engines.native import replies
 from psync.errors import Exit, LinkLost, PsyncError
@@ -117,8 +117,10 @@ class Channel:
                 self._take(frame)
                 if self.failure.done():
                     return
-        except ProtocolError as error:
+        except Damaged as error:
             self.fail(LinkLost(Exit.PROTOCOL, f"{self._label} sent {error}"))
+        except ProtocolError as error:
+            self.fail(refused(error))
 
     def _take(self, frame: Frame) -> None:
         if frame.kind == frames.FAILURE:
