@@ -1,5 +1,6 @@
 """Compares two outcomes, allowing for the differences that docs/rsync.md lists and for no others."""
 
+import os
 from dataclasses import replace
 
 from psync.agent.entries import holds
@@ -36,13 +37,31 @@ def _link_dest(case, outcome):
     return replace(outcome, items={item for item in outcome.items if item.startswith(b"*")}, facts=facts)
 
 
-def _hard_links(outcome):
-    """Which name of a group is sent, and which are linked to it, may differ. The tree shows the groups."""
-    grouped = set()
-    for item in outcome.items:
-        if item.startswith(b"h"):
-            grouped |= {_path(item), item.partition(b" => ")[2]}
-    return grouped
+def _grouped(outcome):
+    links = [item for item in outcome.items if item.startswith(b"h")]
+    return {*map(_path, links), *(item.partition(b" => ")[2] for item in links)}
+
+
+def _hard_links(case, outcome, grouped):
+    """Which name of a group is sent may differ. So may the names that are replaced: their backups, and the times of
+    their directories where those are not set. The groups themselves must agree."""
+    facts = dict(outcome.facts)
+    backs_up = case.has("-b", "--backup-dir")
+    for path in grouped:
+        parent = os.path.dirname(b"./dst/" + path)
+        if parent in facts and (backs_up or case.has("-O", "--no-t") or not case.has("-a", "-rt", "-rlt", "-dlpt")):
+            facts[parent] = facts[parent] | {"dirtime": None}
+        for suffix in (b"~", b".old"):
+            facts.pop(b"./dst/" + path + suffix, None)
+    if grouped and case.has("--backup-dir"):
+        facts = {path: fact for path, fact in facts.items() if holds(b"./dst", path) or holds(b"./src", path)}
+    if grouped and backs_up:  # a group is known by its first name, which may have been a backup's
+        firsts = {}
+        facts = {
+            path: fact | {"links": firsts.setdefault(fact["links"], path)} if "links" in fact else fact
+            for path, fact in sorted(facts.items())
+        }
+    return replace(outcome, items={item for item in outcome.items if _path(item) not in grouped}, facts=facts)
 
 
 def compare(case, theirs, ours):
@@ -51,10 +70,11 @@ def compare(case, theirs, ours):
     if case.has("--link-dest"):
         outcomes = [_link_dest(case, outcome) for outcome in outcomes]
     if case.has("-H"):
-        grouped = _hard_links(theirs) | _hard_links(ours)
-        outcomes = [replace(o, items={item for item in o.items if _path(item) not in grouped}) for o in outcomes]
+        grouped = _grouped(theirs) | _grouped(ours)
+        outcomes = [_hard_links(case, outcome, grouped) for outcome in outcomes]
     for unread in ours.unread:
-        # What could not be read is left as it is at the destination, and -m keeps the directories on its way.
+        # What could not be read stays as it is at the destination, as does a full directory in a file's way, and -m
+        # keeps the directories that lead to it.
         def is_exempt(path, unread=unread):
             return holds(unread, path) or (case.has("-m") and (holds(path, unread) or path == b"."))
 

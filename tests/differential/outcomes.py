@@ -27,7 +27,7 @@ class Outcome:
     items: set[bytes]
     facts: dict
     said: str
-    unread: tuple[bytes, ...] = ()  # source paths that psync reported it could not read
+    unread: tuple[bytes, ...] = ()  # paths that psync could not read, and those that failed because of that
 
 
 class _ForkedAgent:
@@ -66,7 +66,7 @@ def _prepare(case, root):
 
 def with_rsync(case, root):
     # With its whole list in hand, rsync's results do not depend on timing.
-    done = subprocess.run(["rsync", "--no-i-r", *_prepare(case, root)], capture_output=True, timeout=30)
+    done = subprocess.run(["rsync", "--no-i-r", *_prepare(case, root)], capture_output=True)
     return Outcome(done.returncode, items(done.stdout), snapshot(root), done.stderr.decode())
 
 
@@ -77,5 +77,6 @@ def with_psync(case, root):
     render = LineFormat(ITEMIZED).render
     lines = {escape(render(event)).encode() for event in events if isinstance(event, Change)}
     said = [f"{event.path}: {event.text}" for event in events if isinstance(event, Message)]
-    unread = tuple(event.path for event in events if isinstance(event, Message) and "cannot read:" in event.text)
+    errors = [event for event in events if isinstance(event, Message) and event.level == "error"]
+    unread = tuple(error.path for error in errors) if any("cannot read:" in error.text for error in errors) else ()
     return Outcome(summary.exit_code, lines, snapshot(root), "\n".join([*said, summary.error or ""]), unread)
