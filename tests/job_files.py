@@ -43,8 +43,8 @@ def write(path, data):
 class Site:
     """Its environment is as bare as cron's."""
 
-    def __init__(self, folder, runner=None, **popen):
-        self.folder, self.runner, self.popen = folder, runner, popen
+    def __init__(self, folder, runner=None, launcher=()):
+        self.folder, self.runner, self.launcher = folder, runner, launcher
         self.source, self.dest, self.home = folder / "source", folder / "dest", folder / "home"
         self.config = self.home / ".config/psync/jobs.toml"
         self.state = self.home / ".local/state/psync"
@@ -75,7 +75,7 @@ class Site:
         clock = {"PYTHONPATH": str(self.folder / "clock"), "TEST_NOW": str(now.timestamp())} if now else {}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            [*PSYNC, *words], env=self.env | clock, text=True, start_new_session=True, **pipes, **self.popen
+            [*self.launcher, *PSYNC, *words], env=self.env | clock, text=True, start_new_session=True, **pipes
         )
 
     def psync(self, *words, code=0, now=None):

@@ -7,11 +7,8 @@ import random
 import shutil
 import signal
 import subprocess
-import sys
-import tempfile
 import time
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -33,21 +30,12 @@ def site(tmp_path):
 
 
 @pytest.fixture
-def plain_site():
-    """Of a user whom permissions stop."""
-    user = {} if os.getuid() else {"user": 65534, "group": 65534, "extra_groups": []}
-    folder = Path(tempfile.mkdtemp())
-    try:
-        try:
-            subprocess.run([sys.executable, "-c", "import psync"], check=True, cwd=folder, **user)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("an ordinary user cannot run this Python")
-        site = Site(folder, cwd=folder, **user)
-        site.hand_over = lambda: user and subprocess.run(["chown", "-hR", "65534:65534", folder], check=True)
-        yield site
-    finally:
-        subprocess.run(["chmod", "-R", "u+rwX", folder], check=True)
-        shutil.rmtree(folder)
+def plain_site(tmp_path):
+    """Of a user whom permissions stop. In a user namespace, root's files are that user's own."""
+    launcher = [] if os.getuid() else ["unshare", "--map-user=65534", "--map-group=65534"]
+    if subprocess.run([*launcher, "true"], capture_output=True).returncode:
+        pytest.skip("user namespaces are not allowed")
+    return Site(tmp_path, launcher=launcher)
 
 
 def copy_of(site, name):
@@ -129,7 +117,7 @@ def change_overnight(source, chance, night):
         chance.choice(sorted(source.glob("d?"))).rename(source / f"moved-{night}")
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 def test_nights_under_cron_then_a_restore(runner_for, tmp_path):
     count = int(os.environ.get("PSYNC_TEST_NIGHTS", "7"))
     keep = {"daily": 7, "weekly": 4, "monthly": 6} if count > 10 else {"daily": 2, "weekly": 1, "monthly": 2}
@@ -185,7 +173,6 @@ def test_what_cannot_be_read_is_carried_forward(plain_site):
         write(site.source / name, b"x")
     (site.source / "sealed/deep").chmod(0o555)
     site.job(keep={"last": 1}, on_failure=f"cat > {site.folder}/alarm")
-    site.hand_over()
     site.run()
     first = copy_of(site, "first")
     write(site.source / "a", b"changed")

@@ -64,8 +64,11 @@ def _names(wanted: list[str], config: str | None) -> list[str]:
 
 
 def _standing(name: str, live: list[Run], limit: float | None) -> Standing:
-    over = [run for run in history.recent(name, len(live) + 2) if not run.live]
-    last = max(over[:2], key=lambda run: run.ended or run.started, default=None)  # a refused run ends first
+    over = [run for run in history.recent(name, history.MOST_RUNS) if not run.live]
+    last = next(iter(over), None)
+    if last and last.exit_code == Exit.BUSY:  # the run that kept it out may have ended since
+        holder = next((run for run in over if run.exit_code != Exit.BUSY), last)
+        last = max(last, holder, key=_when)
     success = history.last_success(name)
     # A success far in the future says that the clock was wrong, not that the backup is fresh.
     overdue = limit is not None and not (success and abs(time.time() - _when(success)) <= limit)
