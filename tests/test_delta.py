@@ -209,7 +209,8 @@ def test_the_link_is_measured_and_remembered(tmp_path, monkeypatch, per_second, 
     monkeypatch.setattr(worth, "asyncio", SimpleNamespace(sleep=sleep))
     monkeypatch.setattr(worth, "time", SimpleNamespace(monotonic=lambda: clock.now))
     arguments = Options(), SimpleNamespace(route=SimpleNamespace(sides=[])), pool
-    assert (first := worth.Worth(*arguments))
+    first = worth.Worth(*arguments)
+    assert first
     with pytest.raises(TimeoutError):
         asyncio.run(first.measure())
     assert bool(first) == bool(worth.Worth(*arguments)) == is_worth_it

@@ -99,9 +99,10 @@ class LargeFile:
                 stamp, data = await self._pool.submit(task(tasks.extents, self.file))
             else:
                 stamp, data = await self._pool.submit(task(tasks.stamp, self.file)), [(0, size)]
-        finally:
-            await asyncio.wait([beginning])
-        begun = beginning.result()
+        except (SourceError, OSError):
+            await asyncio.wait([beginning])  # so that the sweep finds its partial file
+            raise
+        begun = await beginning
         if stamp[:2] != self._stamp[:2] and self._strict:
             raise Changed
         self._stamp = stamp if stamp[:2] == self._stamp[:2] else self._stamp
