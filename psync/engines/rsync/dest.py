@@ -1,6 +1,7 @@
 """A destination that is changed through the server's rsync. Its content moves only through an RsyncLane."""
 
 import asyncio
+import errno
 import os
 import stat
 import time
@@ -118,7 +119,10 @@ class RsyncDest(ServerEnd):
         old = [listed[entry.name].entry._replace(name=entry.name) for entry in entries if entry.name in listed]
         flags = [*backup_flags(self._options), *[b"--mkpath"] * (self._options.mkpath and not listed)]
         opened = await self.changes.apply([entry._replace(mode=entry.mode | 0o700) for entry in old], "p")
-        return opened.faults | (await self.changes.apply(new, "", flags)).faults
+        faults = opened.faults | (await self.changes.apply(new, "", flags)).faults
+        if (top := faults.get(b"")) and top.code == errno.ENOENT:
+            faults[b""] = top._replace(text=f"{top.text}. Is its disk mounted? --mkpath makes missing parents")
+        return faults
 
     def finish_directories(self, batch: Batch) -> Awaitable[list[Fault]]:
         return self._in_turn(self._finish, _directories(batch))

@@ -94,8 +94,6 @@ class Tree:
         return self.directories[path]
 
     def _describe(self, directory: Directory, entry: Entry, mark: int) -> None:
-        if mark == file_list.IMPLIED and not entry.name:
-            return
         if directory.flags & BARE:
             directory.entry, directory.flags = entry._replace(name=b""), PARTIAL | IMPLIED
         if mark != file_list.IMPLIED:

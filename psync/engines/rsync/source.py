@@ -65,7 +65,9 @@ class RsyncSource(ServerEnd):
             base, path, contents = parse_source(line.lstrip(b"/"), setup.reading.relative)
             base = (typed[0] or b".") if base == b"." else os.path.join(typed[0], base)
             asked = by_base.setdefault(base, _Asked([quote_path(os.path.join(base, b""))]))
-            asked.picks.append(b"./" + path + b"/" * (contents and bool(path)) + b"\0")
+            # A prefix keeps # and ; from making a comment. With "./", the top's own metadata is listed too.
+            prefix = b"./" if not path or (setup.reading.relative and line.startswith(b"./")) else b"/"
+            asked.picks.append(prefix + path + b"/" * (contents and bool(path)) + b"\0")
         return by_base
 
     def _flags(self) -> list[str]:
