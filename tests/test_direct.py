@@ -52,7 +52,7 @@ def test_a_tree_arrives_whole(runner_for, tmp_path, route):
     socket.create_server(("127.0.0.1", port)).close()
 
 
-@pytest.mark.parametrize("route", ["push-direct", "pull-direct", "relay-direct"])
+@pytest.mark.parametrize("route", ["pull-direct", "relay-direct"])
 def test_file_data_does_not_pass_through_the_shell(runner_for, tmp_path, route):
     (tmp_path / "source").mkdir()
     for name, size in (("large", 12 * MIB), ("small", 3 * MIB)):

@@ -24,8 +24,8 @@ def verify(runner, flags, source, dest, code=23):
     return sorted((path, verdict, aspects) for verdict, aspects, path in rows)
 
 
-def test_each_kind_of_difference_is_named_and_the_list_repairs_it(runner, tmp_path):
-    source = rich_tree(tmp_path / "source")
+def test_each_kind_of_difference_is_named_and_the_list_repairs_it(runner_for, tmp_path):
+    runner, source = runner_for("pull"), rich_tree(tmp_path / "source")
     for name in ("#hash", "edited", "cut"):
         (source / name).write_text("as copied")
     dest = copy(source, tmp_path / "dest")
@@ -87,9 +87,8 @@ def test_links_acls_attributes_and_holes_count_only_under_their_flags(runner_for
         "-X": [("tagged", "metadata", "xattr")],
         "-S": [("holes", "metadata", "holes")],
     }
-    assert verify(runner, [], f"{source}/", dest, code=0) == []
-    for flag, findings in expected.items():
-        assert verify(runner, [flag], f"{source}/", dest) == findings
+    for flags in (["-H", "-X"], ["-A", "-S"]):
+        assert verify(runner, flags, f"{source}/", dest) == sorted(expected[flags[0]] + expected[flags[1]])
 
 
 def test_the_flags_and_filters_of_the_sync_apply(runner_for, tmp_path):

@@ -71,7 +71,9 @@ async def run_verify(job: Verification, tell: Callable[[Finding | Message | Prog
 
 
 def _cannot_hash(engine: str) -> PsyncError:
-    reason = f"cannot verify with the {engine} engine: it has no checksums, and equal sizes prove nothing"
+    reason = (
+        f"cannot verify with the {engine} engine: it gets no checksums from the server, and equal sizes prove nothing"
+    )
     return PsyncError(Exit.UNSUPPORTED, f"{reason}. The server needs a shell and Python 3.8 or later")
 
 
