@@ -44,6 +44,7 @@ class Pool:
         self._waiting: deque[_Job] = deque()
         self._running: dict[asyncio.Task[None], _Job] = {}
         self._loads: dict[Slot, Load] = {}
+        self._closed = False
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
         ends = opened.lane.source, opened.lane.dest
@@ -96,6 +97,9 @@ class Pool:
         """A task whose lane dies goes to another. Cancelling the result withdraws it, unless it has started."""
         job = _Job(task, asyncio.get_running_loop().create_future())
         job.result.add_done_callback(lambda result: result.cancelled() or result.exception())
+        if self._closed:
+            job.result.cancel()
+            return job.result
         self._waiting.append(job)
         self._dispatch()
         return job.result
@@ -220,6 +224,9 @@ class Pool:
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
+        self._closed = True
+        for job in (*self._waiting, *self._running.values()):
+            job.result.cancel()
         self._waiting.clear()
         for running in list(self._running):
             running.cancel()

@@ -113,7 +113,7 @@ class Steering:
             return facts
         tcp = pool.fleet.own.gauge_now().tcp.get(0)
         pool.rtt = tcp.min_rtt if tcp else await self._echo()
-        facts = replace(facts, rtt=pool.rtt)
+        facts = replace(facts, rtt=pool.rtt, connection_cap=pool.fleet.most_connections or options.max_connections)
         if isinstance(opened.lane, SocketLane):
             allowed = sysctl(facts.sender, "net.ipv4.tcp_allowed_congestion_control")
             return replace(facts, direct=True, bbr="bbr" in allowed.split())

@@ -73,7 +73,8 @@ class Controller:
     def memo(self) -> Memo | None:
         """None if this run has shown too little of the route."""
         facts, proven = self.facts, self._trial
-        if self._readings < 3 or self._allowed < self._first_width or facts.bwlimit or facts.fixed_lanes:
+        is_capped = facts.bwlimit or facts.fixed_lanes or facts.connection_cap
+        if self._readings < 3 or self._allowed < self._first_width or is_capped:
             return None
         width, workers = (proven.width, proven.workers) if proven else (self._width, self._workers)
         return Memo(facts.rtt or 0.0, width, workers)

@@ -80,6 +80,7 @@ class Facts:
     pace: float = 0.1  # seconds that one task lasts
     bwlimit: int | None = None
     fixed_lanes: int | None = None
+    connection_cap: int | None = None
     lane_cap: int | None = None  # the engine's own
 
     @property
@@ -103,7 +104,8 @@ class Facts:
 
     @property
     def most_width(self) -> int:
-        return min(math.ceil(self.most_lanes / self.channels), MOST_CONNECTIONS if self.is_long else _MOST_LANES)
+        lanes = min(self.most_lanes, (self.connection_cap or _MOST_LANES) * _CHANNELS_AT_MOST)
+        return min(math.ceil(lanes / self.channels), MOST_CONNECTIONS if self.is_long else _MOST_LANES)
 
     def window(self, shape: Shape) -> int:
         """What all connections together can carry in a round trip."""
@@ -120,6 +122,7 @@ class Facts:
             connections = math.ceil(lanes / self.channels)
         else:  # connections spread the cipher over the cores; past that, a channel is cheaper than a login
             connections = min(lanes, max(self.cores, math.ceil(lanes / 2)))
+        connections = min(connections, self.connection_cap or connections)
         return Shape(connections, lanes, max(min(workers, connections - 1, self.cores - 1), 0))
 
     def first_width(self) -> int:
@@ -132,6 +135,8 @@ class Facts:
             needed *= 2  # cubic leaves slow start at a fraction of the window, and takes seconds to find the rest
         cores = min(self.cores, *(end.cores or self.cores for end in (self.sender, self.receiver)))
         busy = 1 if (self.bwlimit or ASSUMED_RATE) < ASSUMED_RATE / 4 else min(max(cores, 2), 4)
+        if self.connection_cap and not self.direct:
+            needed = min(needed, self.connection_cap)
         return max(math.ceil(needed), busy)
 
     def width_for(self, total: int) -> int:
