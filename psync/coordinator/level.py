@@ -28,6 +28,7 @@ class Level:
     spared: set[bytes] = field(default_factory=set)  # names that are not deleted, nor copied
     displaced: set[bytes] = field(default_factory=set)  # directories in the way of other entries
     links: set[bytes] = field(default_factory=set)  # the source's symlinks
+    unmet: dict[bytes, Entry] = field(default_factory=dict)  # the blocked whose directory -m may have pruned
     blocked: set[bytes] = field(default_factory=set)  # other entries in the way of directories
 
 

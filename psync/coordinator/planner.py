@@ -100,6 +100,8 @@ class Planner:
             self._ledger.found(pair.source)
         if pair.listed:
             self._context.leftovers.note(pair)
+        if parent and pair.source and parent.unmet:
+            parent.unmet.pop(split(pair.path)[1], None)
         if parent and pair.source and split(pair.path)[1] in parent.links:
             raise ProtocolError(f"entries beneath the symlink {os.fsdecode(pair.path)}")
         if parent and (parent.skipped or split(pair.path)[1] in parent.spared):
@@ -284,6 +286,11 @@ class Planner:
     def _leave(self) -> None:
         level = self._levels.pop()
         parent = self._levels[-1] if self._levels else None
+        if level.unmet and self._options.prune_empty_dirs:
+            extras: list[Entry] = []
+            for old in level.unmet.values():
+                self._extra(level, old, extras)
+            self._hand_over(level, extras)
         if level.doomed and level.dest and parent:
             if level.stays or level.skipped:
                 parent.stays = True

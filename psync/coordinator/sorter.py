@@ -34,6 +34,7 @@ class Sorter:
         if kind == stat.S_IFDIR:
             if old and not stat.S_ISDIR(old.mode):
                 level.blocked.add(entry.name)
+                level.unmet[entry.name] = old
             return
         if (kind != stat.S_IFREG and self._refuses(level, entry, old)) or (
             comparer.is_choosy and comparer.passes_over(entry, old)

@@ -47,7 +47,8 @@ def test_dirs_without_recursion(world):
 
 
 def test_include_and_prune(world):
-    world.like_rsync("-am --include=*/ --include=*.c --exclude=*", PROJECT | {"src/none/at/all": Dir()})
+    pruned = {"src/none/at/all": Dir(), "dst/none": b"a file"}
+    world.like_rsync("-am --delete-excluded --include=*/ --include=*.c --exclude=*", PROJECT | pruned)
 
 
 @pytest.mark.core
