@@ -280,11 +280,15 @@ def test_a_snapshot_outlives_a_broken_link_and_keeps_other_machines_out(runner_f
         for each in (site, other):
             each.job(keep=KEEP)
         process = site.start_slowly()
-        assert "another run is making a snapshot" in other.run(code=75).stderr
-        write(site.source / "slow", b"quick")
-        for pid in server.pids():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        os.killpg(process.pid, signal.SIGSTOP)
+        try:
+            assert "another run is making a snapshot" in other.run(code=75).stderr
+            write(site.source / "slow", b"quick")
+            for pid in server.pids():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        finally:
+            os.killpg(process.pid, signal.SIGCONT)
         assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)
     assert differences(site.source, site.snapshots()[0]) == []
 

@@ -107,18 +107,22 @@ def _lines(jobs: list[Standing], live: list[Run]) -> Iterator[str]:
         yield line
 
 
+def _of_last(read: Callable[[Run], float | None]) -> Callable[[Standing], float | None]:
+    return lambda job: read(job.last) if job.last else None
+
+
 _METRICS: dict[str, tuple[str, Callable[[Standing], float | None]]] = {
     "last_success_timestamp_seconds": (
         "When the job last succeeded; 0 if never.",
         lambda job: _when(job.success) if job.success else 0,
     ),
-    "last_run_timestamp_seconds": ("When its last run ended.", lambda job: job.last and _when(job.last)),
-    "last_run_success": ("Whether that run succeeded.", lambda job: job.last and int(job.last.result == "ok")),
-    "last_run_exit_code": ("Its exit code; absent if it was killed.", lambda job: job.last and job.last.exit_code),
-    "last_run_duration_seconds": ("How long it took.", lambda job: job.last and job.last.seconds),
-    "last_run_source_bytes": ("The size of its source.", lambda job: job.last and job.last.size),
-    "last_run_transferred_bytes": ("The size of the files it transferred.", lambda job: job.last and job.last.sent),
-    "last_run_errors": ("How many entries failed in it.", lambda job: job.last and job.last.errors),
+    "last_run_timestamp_seconds": ("When its last run ended.", _of_last(lambda run: _when(run))),
+    "last_run_success": ("Whether that run succeeded.", _of_last(lambda run: int(run.result == "ok"))),
+    "last_run_exit_code": ("Its exit code; absent if it was killed.", _of_last(lambda run: run.exit_code)),
+    "last_run_duration_seconds": ("How long it took.", _of_last(lambda run: run.seconds)),
+    "last_run_source_bytes": ("The size of its source.", _of_last(lambda run: run.size)),
+    "last_run_transferred_bytes": ("The size of the files it transferred.", _of_last(lambda run: run.sent)),
+    "last_run_errors": ("How many entries failed in it.", _of_last(lambda run: run.errors)),
     "running": ("Whether the job is running now.", lambda job: int(job.running)),
 }
 
