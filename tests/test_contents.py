@@ -31,8 +31,8 @@ def ends(tmp_path):
     return tmp_path / "source", tmp_path / "dest"
 
 
-@pytest.mark.parametrize("flags", ["-a", "-aS"])
-def test_holes_arrive_as_zeros_and_a_snapshot_keeps_its_bytes(runner, ends, tmp_path, flags):
+@pytest.mark.parametrize(("route", "flags"), [("local", "-aS"), ("push", "-a"), ("pull", "-aS")])
+def test_holes_arrive_as_zeros_and_a_snapshot_keeps_its_bytes(runner_for, ends, tmp_path, route, flags):
     source, dest = ends
     for name, size in SIZES.items():
         for kind, data in (("tail", b"head"), ("hollow", b"")):
@@ -41,7 +41,7 @@ def test_holes_arrive_as_zeros_and_a_snapshot_keeps_its_bytes(runner, ends, tmp_
             (dest / f"{name}-{kind}").write_bytes(b"x" * size)
             os.utime(dest / f"{name}-{kind}", (1, 1))
         os.link(dest / f"{name}-tail", tmp_path / name)
-    runner.sync(flags, f"{source}/", dest)
+    runner_for(route).sync(flags, f"{source}/", dest)
     assert differences(source, dest) == []
     assert all((tmp_path / name).read_bytes() == b"x" * size for name, size in SIZES.items())
 

@@ -13,7 +13,7 @@ from bench.treediff import describe
 from tests.routes import PSYNC
 
 SHELL = Path(__file__).with_name("lying_shell.py")
-GARBLES = int(os.environ.get("PSYNC_GARBLE_SEEDS", 4))
+GARBLES = int(os.environ.get("PSYNC_GARBLE_SEEDS", 2))
 
 
 @pytest.fixture

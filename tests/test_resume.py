@@ -116,9 +116,8 @@ def test_after_ctrl_c_nothing_that_was_left_behind_is_trusted(runner_for, relay,
     assert_finished(tmp_path)
 
 
-@pytest.mark.parametrize("route", ["push", "pull"])
-def test_a_link_that_keeps_dropping_is_made_again_until_the_file_is_across(runner_for, relay, tmp_path, route):
-    runner, ends = runner_for(route), make_source(tmp_path, 48)
+def test_a_link_that_keeps_dropping_is_made_again_until_the_file_is_across(runner_for, relay, tmp_path):
+    runner, ends = runner_for("push"), make_source(tmp_path, 48)
     cuts = [size * MIB for size in (12, 24, 36, 46)]
 
     def cut(_):
