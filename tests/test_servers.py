@@ -74,7 +74,7 @@ def test_a_fixed_number_of_lanes_within_a_cap_on_connections(copy):
 def test_decisions_show_under_vv_and_the_limit_under_stats(runner_for, source, tmp_path):
     done = runner_for("local").sync(f"-avv --stats {SLOWLY}", f"{source}/", tmp_path / "copy")
     assert b" lanes: 10" in done.stdout + done.stderr
-    assert b"Limited by: --bwlimit" in done.stdout
+    assert b"Limited by: " in done.stdout and b"Limited by: start-up" not in done.stdout
 
 
 @both_ways

@@ -236,3 +236,15 @@ def test_advice_is_sized_for_the_link_and_can_be_undone():
     assert first.line == f"sysctl -w net.ipv4.tcp_wmem='4096 16384 {64 * MIB}'"
     assert first.undo == "sysctl -w net.ipv4.tcp_wmem='4096 16384 4194304'"
     assert "64 MiB" in first.cost
+
+
+def test_a_bandwidth_limit_is_named_and_draws_no_more_lanes():
+    run = Run(push(0.15, bwlimit=1_000_000), World(1e6)).go(30)
+    assert run.controller.shape.connections == 1
+    assert run.explain().startswith("--bwlimit")
+
+
+def test_a_cap_on_connections_holds_in_every_trial():
+    run = Run(push(0.15, connection_cap=2), World(1000 * MBIT)).go(60)
+    assert max(int(line.split()[3]) for line in run.said if " on " in line) == 2
+    assert run.explain().startswith("window")

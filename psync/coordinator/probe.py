@@ -154,7 +154,8 @@ class _Probe:
         stream.close()
         far = Machine(0, 0, [(name, said[name]) for name in system.SYSCTLS if name in said], [], [], "")
         tcp, channels = connection.tcp_info(), await _count_channels(connection, held=0) if said else None
-        found = Findings(self._host.label, self._near, far, said.get("rsync", ""), tcp and tcp.min_rtt, channels)
+        rtt = tcp.min_rtt if tcp else None
+        found = Findings(self._host.label, self._near, far, said.get("rsync", ""), rtt, channels)
         return replace(found, own_client=bool(tcp), bbr=connection.set_congestion("bbr"), obstacle=obstacle)
 
 

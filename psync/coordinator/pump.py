@@ -46,7 +46,7 @@ class Pump:
         try:
             warming = min(0.55 * seconds, 14 * self._horizon)
             await asyncio.wait([self._filling], timeout=0.7 * warming)
-            self._trips = 1.8  # more would overflow the link's queue, and repaired losses arrive in bursts
+            self._trips = 2.0  # more would overflow the link's queue, and repaired losses arrive in bursts
             await asyncio.wait([self._filling], timeout=0.3 * warming)
             started, before = time.monotonic(), self._arrived
             await asyncio.wait([self._filling], timeout=seconds - warming)

@@ -73,7 +73,7 @@ class Findings:
     def is_lossy(self, push: bool) -> bool:
         """Whether loss holds one stream back. A stream that fills the link loses packets too, but only by that."""
         rates = self.up if push else self.down
-        if not rates or rates.loss < 0.001 or rates.one > 0.5 * rates.many:
+        if not rates or rates.loss < 0.001 or rates.one > 0.3 * rates.many:
             return False
         return rates.one * (self.rtt or 0) < 0.5 * self.facts(push).window(Shape())
 
