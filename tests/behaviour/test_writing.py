@@ -36,3 +36,9 @@ def test_holes_and_zeros(world):
             file.truncate(9 << 20)
     world.sync("-a")
     world.assert_mirrored()
+
+
+def test_the_source_cannot_redirect_a_backup_directory(world):
+    world.build({"src/attic": Symlink("../outside"), "src/z": b"new", "dst/z": old(), "outside/z": b"precious"})
+    assert b"--backup-dir" in world.sync("-a --delete --backup-dir=attic", code=23).stderr
+    assert [(world / path).read_bytes() for path in ("dst/attic/z", "outside/z")] == [b"older", b"precious"]
