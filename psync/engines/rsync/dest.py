@@ -175,7 +175,7 @@ class RsyncDest(ServerEnd):
         spellings = {CASE: (b"A", b"a"), FORM: (b"e\xcc\x81", b"\xc3\xa9")}
         made = [directory(scratch), *(directory(join(scratch, name)) for pair in spellings.values() for name in pair)]
         outcome = await self.changes.apply(made, "")
-        self._in_turn(self._discard, made)
+        await self._in_turn(self._discard, [entry for entry in made if outcome.reports.get(entry.name, 0) & wire.NEW])
         old = [way for way, pair in spellings.items() if not outcome.reports.get(join(scratch, pair[1]), 0) & wire.NEW]
         return 0 if outcome.faults else sum(old)
 
