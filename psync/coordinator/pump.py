@@ -27,10 +27,12 @@ class Pump:
     async def _fill(self, channel: Channel) -> None:
         flying: deque[tuple[asyncio.Future[Frame], int]] = deque()
         recent: deque[tuple[float, int]] = deque()
+        room = 0
         while flying or not self._stopped:
             while recent and recent[0][0] < time.monotonic() - self._horizon:
                 recent.popleft()
-            room = int(max(self._least, self._trips * sum(size for _, size in recent)))
+            # It shrinks slowly: a stream that waits for a lost packet delivers nothing, but should not start over.
+            room = int(max(self._least, 0.97 * room, self._trips * sum(size for _, size in recent)))
             size = min(max(room // 16, 8 * KIB), MOST_POURED)
             for _ in range(0 if self._stopped else (room - sum(size for _, size in flying)) // size):
                 request = (["prober", "swallow"], self._noise[:size]) if self._up else (["prober", "pour", size], b"")
