@@ -7,7 +7,6 @@ import os
 import struct
 import subprocess
 import sys
-import time
 
 READ, WRITE, LSTAT, DATA, STATUS = 5, 6, 7, 103, 101
 NO_SPACE = 14
@@ -67,9 +66,10 @@ def main():
             quirks["listed"] = ""
         if reply[0] == DATA and b"restless" in reply[:20] and changes < int(quirks.get("rewrite-times", 0)):
             changes += 1
+            mtime = os.stat(quirks["rewrite"]).st_mtime
             with open(quirks["rewrite"], "r+b") as file:
                 file.write(b"restless %03d" % changes)
-            os.utime(quirks["rewrite"], (0, time.time() - 1000 + changes))
+            os.utime(quirks["rewrite"], (0, mtime + 1))
         if "rename" in quirks:
             old, new = quirks["rename"].split(":")
             reply = reply.replace(old.encode(), new.encode())
