@@ -1,6 +1,4 @@
-import sys
-
-from psync.cli.main import main
+from psync.cli.main import script
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script()

@@ -1,8 +1,11 @@
 """The entry point: picks a sync or a subcommand, and turns the outcome into an exit code."""
 
+import contextlib
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from psync.cli.arguments import InfoWanted, parse_command
 from psync.cli.commands import SUBCOMMANDS, run_subcommand
@@ -36,6 +39,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         JsonLines(console, Display()).finish(Summary(Counts(), Counts(), Counts(), failure.code, failure.message))
         console.out.flush()
     return int(failure.code)
+
+
+def script() -> NoReturn:
+    """`main` as a process of its own. Collecting garbage while importing, and again on the way out, took 0.3 s."""
+    gc.set_threshold(50_000)
+    code = main()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(code)
 
 
 def _sync(words: Sequence[str]) -> int:

@@ -2,7 +2,9 @@
 
 import asyncio
 import signal
+import time
 from collections import deque
+from collections.abc import Callable
 
 from psync.errors import LinkLost
 from psync.link.encoding import Fields, strings, uint32
@@ -12,8 +14,9 @@ from psync.link.transport import MAX_DATA, Transport
 
 OPEN, OPENED, REFUSED, WINDOW_ADJUST, DATA, STDERR, EOF, CLOSE, REQUEST, SUCCESS, FAILURE = range(90, 101)
 
-# Receivers take data as it comes, so a window could only slow a download.
-_WINDOW = 1 << 30
+# sshd reads as far ahead as the window allows, into a buffer that it copies whole each time that it grows. With a
+# window far above what TCP could carry, that took most of its processor time. So the window follows the flow.
+_LEAST_WINDOW, _MOST_WINDOW = 768 << 10, 1 << 30
 # Small enough to stay in the processor's cache from encryption to the socket, and to let channels take turns.
 _TURN = 256 * 1024
 # OpenSSH opens a session with no window and grants 2 MiB on starting the command. It handles packets in order, so
@@ -22,13 +25,16 @@ _OPENSSH_CREDIT = 1 << 20
 
 
 class Channel:
-    def __init__(self, transport: Transport, number: int) -> None:
+    def __init__(self, transport: Transport, number: int, rtt: Callable[[], float]) -> None:
         self.opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.finished = False
         self._transport = transport
         self._number = number
         self._receiver: Receiver | None = None
-        self._peer = self._window = self._step = self._credit = self._taken = 0
+        self._peer = self._window = self._step = self._credit = 0
+        self._rtt = rtt
+        self._granted = _LEAST_WINDOW  # what the server may still send
+        self._round_ends, self._in_round, self._last_round = 0.0, 0, 0
         self._unsent: deque[memoryview] = deque()
         self._input_closed = self._close_sent = False
         self._status: int | None = None
@@ -36,7 +42,7 @@ class Channel:
         transport.add(number)
 
     def ask_to_open(self) -> None:
-        self._transport.send(OPEN, strings(b"session") + uint32(self._number, _WINDOW, MAX_DATA))
+        self._transport.send(OPEN, strings(b"session") + uint32(self._number, _LEAST_WINDOW, MAX_DATA))
 
     def start(self, kind: bytes, command: bytes, environment: dict[bytes, bytes], receiver: Receiver) -> None:
         self._receiver = receiver
@@ -145,10 +151,15 @@ class Channel:
             self._send(FAILURE)
 
     def _consumed(self, count: int) -> None:
-        self._taken += count
-        if self._taken >= _WINDOW // 4:
-            self._send(WINDOW_ADJUST, uint32(self._taken))
-            self._taken = 0
+        if (now := time.monotonic()) > self._round_ends:
+            self._round_ends, self._in_round, self._last_round = now + max(self._rtt(), 0.002), 0, self._in_round
+        self._in_round += count
+        self._granted -= count
+        flow = max(self._in_round, self._last_round)
+        wanted = min(max(flow + flow // 8 + _LEAST_WINDOW // 2, _LEAST_WINDOW), _MOST_WINDOW)
+        if wanted - self._granted >= wanted // 16:
+            self._send(WINDOW_ADJUST, uint32(wanted - self._granted))
+            self._granted = wanted
 
     def _drop_input(self) -> None:
         self._input_closed = True

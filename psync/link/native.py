@@ -22,6 +22,7 @@ from psync.link.transport import ALGORITHMS, Socket, Transport, asyncssh
 
 # What OpenSSH allows one AES key. asyncssh would stall for new keys after every GiB.
 _REKEY_BYTES = 64 << 30
+_GUESSED_RTT = 0.2
 
 
 class NativeConnection:
@@ -148,9 +149,13 @@ class NativeConnection:
         if error and not isinstance(error, (OSError, ValueError, asyncssh.Error)):
             self._loop.call_exception_handler({"message": "a stream's receiver failed", "exception": error})
 
+    def _rtt(self) -> float:
+        info = self.tcp_info()
+        return info.min_rtt if info else _GUESSED_RTT
+
     def _new_channel(self) -> Channel:
         number = next(self._numbers)
-        self._channels[number] = Channel(self._transport, number)
+        self._channels[number] = Channel(self._transport, number, self._rtt)
         return self._channels[number]
 
     def _channel(self, number: int) -> Channel:

@@ -5,11 +5,13 @@ many times. For the same reason, channel data under AES-GCM is sealed and opened
 """
 
 import asyncio
+import contextlib
+import ctypes.util
 import os
 import struct
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 
 from cryptography.exceptions import InvalidTag
@@ -18,7 +20,19 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from psync.link.encoding import strings, uint32
 from psync.link.opening import Opening
 
-with warnings.catch_warnings():
+
+@contextlib.contextmanager
+def _without_optional_libraries() -> Iterator[None]:
+    """asyncssh's search for these runs the compiler and the linker, for 0.2 s. What they add, ssh can do."""
+    find = ctypes.util.find_library
+    ctypes.util.find_library = lambda name: None if "oqs" in name or "nettle" in name else find(name)
+    try:
+        yield
+    finally:
+        ctypes.util.find_library = find
+
+
+with warnings.catch_warnings(), _without_optional_libraries():
     warnings.simplefilter("ignore")  # about old ciphers; cron would mail it
     import asyncssh as asyncssh
     import asyncssh.encryption

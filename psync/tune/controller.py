@@ -187,7 +187,8 @@ class Controller:
         is_refused = reading.shape.lanes < self.shape.lanes
         if width <= self._width or is_full or is_refused or cause == "--bwlimit":
             return False
-        if not self._lasts(reading, remaining, 1.2):
+        # With no sign that more lanes would help, the logins must be a small part of the time that is left.
+        if not self._lasts(reading, remaining, 1.2 if boldly or not facts.is_long else 4):
             return False
         workers = math.ceil(reading.processor * width / self._width / _CORE_SHARE) - 1
         self._begin(width, max(workers, self._workers), reading)
