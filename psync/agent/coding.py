@@ -144,7 +144,7 @@ def seal(data: Bytes, coding: Coding) -> list[Bytes]:
     packed = data
     if coding.compressor and len(data) > 256:
         compress = _compressor(coding.compressor).compress
-        view, step = memoryview(data), max(len(data) // 8, _SAMPLE)
+        view, step = memoryview(data), max(len(data) // 8, 32 * _SAMPLE)
         sample = b"".join([view[start : start + _SAMPLE] for start in range(0, len(data), step)])
         if len(compress(sample, coding.level)) < 0.97 * len(sample):
             packed = min(data, compress(data, coding.level), key=len)

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from collections.abc import Iterable
 
 from psync.agent.entries import LEAVE, UMASKED, Entry, holds, join, split
@@ -31,6 +32,7 @@ from psync.coordinator.sorter import Sorter
 from psync.coordinator.spelling import Spelling
 from psync.events import Diff, Message
 
+_TURN = 0.002  # seconds
 _CHUNK = 1000  # entries
 _UNLISTED = Entry(b"", stat.S_IFDIR | 0o777 | UMASKED, LEAVE, LEAVE, 0, 0)
 Paired = Iterable[tuple[Entry | None, Entry | None]]
@@ -51,6 +53,7 @@ class Planner:
         self._room = None if self._options.sparse or self._options.link_dest else opened.dest.free
 
     async def run(self) -> None:
+        turn_ends = 0.0
         options, lane = self._options, self._opened.lane
         walks = lane.source.source_walk, lane.dest.dest_walk
         march = March(*walks, self._wants_extra, self._choose, options.prune_empty_dirs, bool(options.rules), True)
@@ -60,6 +63,9 @@ class Planner:
                     while self._levels and not holds(self._levels[-1].path, pair.path):
                         self._leave()
                     await self._visit(pair)
+                    if time.monotonic() > turn_ends:  # logins and lanes share this loop
+                        await asyncio.sleep(0)
+                        turn_ends = time.monotonic() + _TURN
             if not self.again:
                 self._sorter.finish()
         while self._levels:

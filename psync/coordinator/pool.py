@@ -61,6 +61,8 @@ class Pool:
         # The freest lane is the one that will get it, and some lanes are many times as fast as others.
         load = self._load(self._freest() or self.fleet.slots[-1])
         piece = min(int(load.rate / 10), 4 * MIB) if load.rate else 2 * LEAST_PIECE
+        # Each task has a fixed cost in processor time, which counts when all lanes together are fast.
+        piece = max(piece, min(int(load.rate * len(self.fleet.slots) / 50), load.most // 3, MIB))
         if not self.comparing:
             piece = min(piece, self.remaining // (4 * self.fleet.wanted.lanes))
         piece = max(piece, LEAST_PIECE)

@@ -10,7 +10,7 @@ from typing import IO, Generic, TypeVar
 from psync.errors import Exit, PsyncError
 
 T = TypeVar("T")
-_IN_MEMORY = 30_000  # entries
+_IN_MEMORY = 100_000  # entries
 
 
 class Spool(Generic[T]):

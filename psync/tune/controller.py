@@ -183,7 +183,7 @@ class Controller:
         facts, cause, self._tried_wider = self.facts, reading.cause(self.facts), True
         width = min(2 * self._width if boldly else math.ceil(1.5 * self._width), facts.most_width)
         is_full = reading.is_queued(facts, doubt=0 if facts.bbr else _DELAYED_ACK)
-        is_full = is_full or (cause == "processor" and reading.has_no_free_core)
+        is_full = is_full or (cause in ("processor", "link") and reading.has_no_free_core)
         is_refused = reading.shape.lanes < self.shape.lanes
         if width <= self._width or is_full or is_refused or cause == "--bwlimit":
             return False

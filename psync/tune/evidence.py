@@ -60,7 +60,7 @@ class Reading:
     @property
     def has_no_free_core(self) -> bool:
         ours = self.processor + self.shape.lanes * max(self.source.working, self.dest.working)
-        return max(self.source.machine, self.dest.machine) > 0.9 and ours > 0.7
+        return max(self.source.machine, self.dest.machine) > 0.85 and ours > 0.7
 
     def is_queued(self, facts: Facts, doubt: float = 0.0) -> bool:
         """Round trips grow when packets wait before a full link. Under a millisecond, the scheduler drowns that."""
