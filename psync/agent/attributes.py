@@ -9,12 +9,7 @@ import stat
 import time
 from typing import Callable, Iterable, List, Tuple
 
-from .acls import ACCESS_ACL, ACL_OWNING_GROUP, with_mode
-from .acls import ACL_ENTRY as ACL_ENTRY
-from .acls import ACL_GROUP as ACL_GROUP
-from .acls import ACL_USER as ACL_USER
-from .acls import ACLS as ACLS
-from .acls import acl_entries as acl_entries
+from .acls import ACCESS_ACL, ACL_OWNING_GROUP, ACLS, acl_entries, with_mode
 from .content import extents
 from .entries import LEAVE, PERMISSIONS, UMASKED, Entry
 from .filters import Filter

@@ -27,6 +27,7 @@ class Extra(NamedTuple):
     checksum: bytes | None = None
     xattrs: list[tuple[bytes, bytes]] | None = None  # sorted, ACLs among them
     holes: int = 0  # bytes; measured only under --sparse with checksums
+    identity: bytes | None = None  # under --remove-source-files: equal if two ends see the very same file
 
 
 PLAIN = Extra()

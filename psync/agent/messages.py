@@ -27,6 +27,7 @@ class Reading(NamedTuple):
     hard_links: bool = False
     checksum: bool = False
     chmod: str = ""
+    remove_source_files: bool = False
 
 
 class Writing(NamedTuple):
@@ -221,6 +222,7 @@ class Large(NamedTuple):
     token: str
     fresh: bool = False  # its temporary file started out as one hole
     reserve: bool = False  # preallocate it
+    again: bool = False  # an earlier attempt of this run has begun it
 
 
 class Stamp(NamedTuple):

@@ -116,7 +116,7 @@ class Partials:
         target.announce()
         basis_size = 0
         if target.writing.inplace:
-            fd = target.open_in_place(file.directory, entry.name, creation_mode(entry))
+            fd = target.open_in_place(file.directory, entry.name, creation_mode(entry), file.again)
         else:
             basis = self.open_basis(file.directory, entry.name)
             if basis is not None:

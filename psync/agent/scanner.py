@@ -8,7 +8,8 @@ import stat
 from typing import Any, Callable, NamedTuple, Sequence
 
 from . import accounts, content, scopes, system, temps
-from .attributes import ACL_GROUP, ACL_USER, Attributes
+from .acls import ACL_GROUP, ACL_USER
+from .attributes import Attributes
 from .chmod import Chmod
 from .coding import hasher
 from .entries import KIND, PAGE, PLAIN, Entry, Extra, join, pack, split
@@ -68,7 +69,8 @@ class Scanner:
         self._chmod = Chmod(reading.chmod) if reading.chmod and is_source else None
         self._filter = Filter(reading.rules, reading.delete_excluded)
         self._filters: dict[Part, Filter] = {}
-        self._reads_above = any(rule.kind == "dir-merge" and b"/" in rule.pattern for rule in reading.rules)
+        climbs = any(rule.kind == "dir-merge" and b"/" in rule.pattern for rule in reading.rules)
+        self._reads_above = climbs and setup.picks is None
         self._detailed = reading.checksum or attributes.detailed or bool(self._chmod)
         self._told: tuple[set[int], set[int]] = {0}, {0}
 
@@ -77,6 +79,8 @@ class Scanner:
         return [Spot(b"", parts)] if parts else []
 
     def release(self) -> None:
+        """The next directory may come earlier in the walk than the last, so names have to be told afresh."""
+        self._told = {0}, {0}
         for handles in self._handles:
             handles.close()
 
@@ -201,7 +205,11 @@ class Scanner:
         filtered = bool(source.filter) and (self._is_source or source.filter.symmetric)
         detailed = self._detailed or source.part.origin
         summed = self._reading.checksum and not (
-            self._attributes.detailed or self._chmod or source.part.origin or filtered
+            self._attributes.detailed
+            or self._chmod
+            or source.part.origin
+            or filtered
+            or self._reading.remove_source_files
         )
         most_links = 1 if self._reading.hard_links else 1 << 62
         prefix, base, hides = spot.path + b"/" if spot.path else b"", source.picks.root.base, source.filter.hides
@@ -308,6 +316,8 @@ class Scanner:
             extra = extra._replace(inode=b"%x:%x" % (info.st_dev, info.st_ino))
         if self._reading.checksum and checksum and stat.S_ISREG(entry.mode):
             extra = extra._replace(checksum=self._checksum(fd, entry, follow))
+        if self._reading.remove_source_files:  # not the device, which differs between two mounts of one share
+            extra = extra._replace(identity=b"%x:%x" % (info.st_ino, info.st_ctime_ns))
         mode = self._chmod.apply(entry.mode) if self._chmod else entry.mode
         return Entry(name, mode, entry.uid, entry.gid, entry.size, entry.mtime, extra)
 

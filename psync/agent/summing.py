@@ -7,7 +7,7 @@ import stat
 from array import array
 from typing import Any, Sequence
 
-from .attributes import ACL_GROUP, ACL_USER, ACLS, acl_entries
+from .acls import ACL_GROUP, ACL_USER, ACLS, acl_entries
 from .entries import KIND, PLAIN, Entry, Extra, column
 from .frames import dumps
 from .messages import Column, Reading

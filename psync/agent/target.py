@@ -9,6 +9,7 @@ import stat
 
 from . import accounts, content, system, temps
 from .attributes import Attributes
+from .coding import sha256
 from .entries import join
 from .handles import READ, Handles, absolute
 from .messages import DestInfo, Refusal, Setup
@@ -87,13 +88,30 @@ class Target:
     def install(self, temp: bytes, path: bytes, name: bytes) -> None:
         """Give a finished entry its name, in one step. An empty directory in the way is removed."""
         directory = self.directory(path)
-        if self.writing.backup:
+        if self.writing.backup and not self._is_repeated(temp, path, name):
             self.back_up(path, name, linked=True)
         try:
             os.rename(temp, name, src_dir_fd=directory, dst_dir_fd=directory)
         except IsADirectoryError:
             os.rmdir(name, dir_fd=directory)
             os.rename(temp, name, src_dir_fd=directory, dst_dir_fd=directory)
+
+    def _is_repeated(self, temp: bytes, path: bytes, name: bytes) -> bool:
+        """Whether a lane that then died has put this very file in place. Its backup must not be replaced by it."""
+
+        def version(name: bytes, whole: bool) -> object:
+            info = os.lstat(name, dir_fd=self.directory(path))
+            if not (whole and stat.S_ISREG(info.st_mode)):
+                return info.st_size, info.st_mode, stat.S_ISLNK(info.st_mode) and os.readlink(name, dir_fd=directory)
+            with open(os.open(name, READ | os.O_NOFOLLOW, dir_fd=directory), "rb") as file:
+                return content.checksum(file.fileno(), info.st_size, sha256)
+
+        try:
+            os.lstat(name + self.writing.suffix, dir_fd=(self._backups or self.directory)(path))
+            directory = self.directory(path)
+            return all(version(temp, whole) == version(name, whole) for whole in (False, True))
+        except OSError:
+            return False
 
     def discard(self, path: bytes, temp: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -161,7 +179,7 @@ class Target:
         self.attributes.apply_at(holder, temp, entry if self.attributes.privileged else entry._replace(uid=-1, gid=-1))
         os.utime(temp, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=holder, follow_symlinks=False)
 
-    def open_in_place(self, path: bytes, name: bytes, mode: int) -> int:
+    def open_in_place(self, path: bytes, name: bytes, mode: int, again: bool = False) -> int:
         """For --inplace: the file under its real name. Anything else there is replaced."""
         directory = self.directory(path)
         try:
@@ -173,7 +191,7 @@ class Target:
         elif not stat.S_ISREG(info.st_mode) or (self.references and info.st_nlink > 1):
             self.unlink(path, name)
         else:
-            if self.writing.backup:
+            if self.writing.backup and not again:
                 self.back_up(path, name, linked=False)
             if not os.access(name, os.R_OK | os.W_OK, dir_fd=directory):
                 os.chmod(name, info.st_mode & 0o7777 | 0o600, dir_fd=directory)

@@ -31,7 +31,7 @@ class Writer:
         self._copier = content.Copier()
         self._put = _put_sparse if target.writing.sparse else content.write_at
         self._path: bytes | None = None
-        self._directory = self._device = 0
+        self._device = 0
         self._owner: tuple[int, int] | None = None  # what a new file in that directory is given
 
     def begin(self, batch: Batch, reply: Reply) -> tuple[Ticket, bytes]:
@@ -45,14 +45,14 @@ class Writer:
         """Make one file and stage it. `fill(fd)` writes its content, and returns the version that it wrote."""
         target, fd = self._target, -1
         try:
+            target.announce()
+            directory = target.directory(path)
             if path != self._path:
-                target.announce()
-                self._path, self._directory, self._owner = None, target.directory(path), None
-                self._path, self._device = path, self._committer.watch(self._directory)
+                self._path, self._device, self._owner = path, self._committer.watch(directory), None
             if target.writing.inplace:
                 temp, fd = b"", target.open_in_place(path, entry.name, creation_mode(entry))
             else:
-                fd = os.open(temp, CREATE, creation_mode(entry), dir_fd=self._directory)
+                fd = os.open(temp, CREATE, creation_mode(entry), dir_fd=directory)
             entry = fill(fd)
             if target.writing.inplace or target.writing.sparse:
                 os.ftruncate(fd, entry.size)

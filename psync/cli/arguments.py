@@ -226,7 +226,7 @@ class _Draft:
             raise _usage("--suffix cannot be empty without --backup-dir")
         elif settings.get("backup"):
             settings["omit_dir_times"] = True
-            if "delete" in settings and "delete_excluded" not in settings:
+            if "delete" in settings:  # also with --delete-excluded, which would delete the backups just made
                 self.rules.append(
                     Rule("exclude", b"*" + re.sub(rb"[*?[\\]", rb"\\\g<0>", settings["suffix"]), side="r")
                 )

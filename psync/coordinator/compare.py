@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
-from psync.agent.attributes import ACLS
+from psync.agent.acls import ACLS
 from psync.agent.entries import KIND, LEAVE, PERMISSIONS, UMASKED, Entry, same_time, unpack
 from psync.agent.frames import ProtocolError
 from psync.agent.messages import Folder

@@ -260,6 +260,7 @@ class Executor:
                 directory, entry = group[at % len(group)]
                 self._ledger.source_fault(join(directory, entry.name), fault)
 
+        self._ledger.removes_sources |= bool(self._plan.copied)
         items = ((directory, entry) for directory, entries in self._plan.copied.drain() for entry in entries)
         whole = (item for item in items if join(item[0], item[1].name) not in self._ledger.flawed)
         await self._pipe(_groups(whole), lambda group: task(tasks.remove_sources, _batch(group)), settle)

@@ -97,6 +97,12 @@ class Mounts:
                 problem = f"{os.fsdecode(source.path)} in the {role} was a mount point, and is not now"
                 raise PsyncError(Exit.GUARD, f"{problem}. {_ACCEPT}")
 
+    def check_pruned(self, path: bytes) -> None:
+        """Under --prune-empty-dirs, a mount point that has become an empty directory seems to be gone."""
+        if f"source {os.fsdecode(path)}" in self._inner and self._options.prune_empty_dirs:
+            problem = f"{os.fsdecode(path)} in the source was a mount point, and now holds no file"
+            raise PsyncError(Exit.GUARD, f"{problem}. {_ACCEPT}")
+
     def remember_inner(self) -> None:
         """One that was missed tonight, at no risk, stays in mind for a run that would put files at risk."""
         if not self._options.dry_run and self._inner != self._inner_before:

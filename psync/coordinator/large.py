@@ -79,9 +79,8 @@ class LargeFile:
                     self._earlier.append(self.temp)
                     self._stamp = await self._pool.submit(task(tasks.stamp, self.file))
                     entry = self.file.entry._replace(size=self._stamp.size, mtime=self._stamp.mtime)
-                    self.file = (
-                        self.file if attempt == ATTEMPTS else Large(self.file.directory, entry, temps.new_token())
-                    )
+                    if attempt < ATTEMPTS:
+                        self.file = Large(self.file.directory, entry, temps.new_token(), again=True)
                     continue
                 self._context.manifest.forget(self._path)
                 return faults
@@ -183,6 +182,10 @@ class LargeFile:
                     running.add(do(cutter.take(piece())))
                 elif running:
                     await asyncio.wait(running, return_when=asyncio.FIRST_EXCEPTION)
+        except Changed:
+            if running and self._context.options.inplace:  # no new name keeps these spans from the next attempt
+                await asyncio.wait(running)
+            raise
         finally:
             for future in running:
                 future.cancel()

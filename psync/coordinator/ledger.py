@@ -35,6 +35,7 @@ class Ledger:
         self.deletions_issued = 0  # in all passes, acknowledged or not
         self.failed: set[bytes] = set()  # paths that were not made
         self.flawed: set[bytes] = set()  # those, and the ones made without all their metadata
+        self.removes_sources = False  # it has begun to
         self._said: set[str] = set()
 
     def begin_pass(self) -> None:

@@ -55,6 +55,8 @@ class _Stream:
         for folder in folders:
             self._check(folder)
             if self._prunes and folder.path:
+                for pruned in (held for held in self._empty if not holds(held.path, folder.path)):
+                    folder = folder._replace(users=folder.users + pruned.users, groups=folder.groups + pruned.groups)
                 self._empty = [held for held in self._empty if holds(held.path, folder.path)]
                 if sum(folder.counts) == folder.counts[1] and not folder.faults:
                     self._empty.append(folder)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from psync.agent.attributes import ACL_ENTRY, ACL_GROUP, ACL_USER, ACLS, acl_entries
+from psync.agent.acls import ACL_ENTRY, ACL_GROUP, ACL_USER, ACLS, acl_entries
 from psync.agent.entries import LEAVE
 from psync.agent.messages import Column, DestInfo, Folder
 from psync.engines.ends import Dest, Named

@@ -184,6 +184,8 @@ class Planner:
         level.skipped = not level.doomed
         if level.doomed and parent.guarded:
             raise guards.empty_source(parent.path)
+        if level.doomed:
+            self._context.mounts.check_pruned(level.path)
 
     async def _take_in(self, level: Level, dest: Folder) -> None:
         self._present += sum(dest.counts) - dest.counts[1]

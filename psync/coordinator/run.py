@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from psync.agent import system
 from psync.agent.frames import ProtocolError
@@ -104,6 +105,8 @@ async def _keep_trying(
 
     while True:
         opened, before = None, progress()
+        if ledger.removes_sources:  # the copies of what is already removed would now look like extras
+            options = replace(options, delete=None)
         try:
             with ExitStack() as stack:
                 async with asyncio.timeout(patience.deadline and patience.deadline - time.monotonic()):

@@ -42,6 +42,10 @@ class Sorter:
             if old and stat.S_ISDIR(old.mode):
                 level.spared.add(entry.name)
             return
+        if old and entry.extra.identity and entry.extra.identity == old.extra.identity:
+            text = "not removed: the source and the destination are the same file"
+            self._ledger.tell(Message("error", text, join(level.path, entry.name)))
+            return
         want = comparer.want(entry, old)
         verdict, diff = comparer.judge(want, old)
         late = old is not None and stat.S_ISDIR(old.mode)

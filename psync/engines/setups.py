@@ -25,6 +25,7 @@ def common_setup(options: Options, job: str) -> Setup:
         # A source is removed only once its copy is known to have the same content.
         checksum=options.checksum or options.remove_source_files,
         chmod=options.chmod,
+        remove_source_files=options.remove_source_files,
     )
     writing = Writing(
         job=job,

@@ -82,7 +82,7 @@ def test_remote_paths_start_at_home_and_may_hold_wildcards(world, tmp_path):
         if runner.direction == "pull":
             build(home / name, tree)
             world.build({})
-            runner.sync("-a", [f"~/{name}/*.log", f"{name}/c.txt"], world / "dst")
+            runner.sync("-a", [f"~/{name}/*.log", f"{'~/' * (runner.engine == 'rsync')}{name}/c.txt"], world / "dst")
             assert sorted(path.name for path in (world / "dst").rglob("*")) == [
                 "a.log",
                 "b c.log",

@@ -173,4 +173,8 @@ def draw(seed):
         tree |= {top: Dir(mtime=chance.choice([THEN, EARLIER]))} | under(top, dest)
     if "--link-dest=../earlier" in flags:
         tree |= {"earlier": Dir()} | under(top.replace("dst", "earlier"), earlier)
+    if "-b" in flags:  # psync keeps old backups even under --delete-excluded
+        flags = ["--delete" if flag == "--delete-excluded" else flag for flag in flags]
+    if "--link-dest=../earlier" in flags:  # the two cases that docs/rsync.md lists for it
+        flags = [flag for flag in flags if flag != "--remove-source-files"] + ["-p"]
     return Case(_unobstructed(tree, flags), flags, sources, "dst/")
