@@ -1,6 +1,8 @@
 """What the operands mean, and what a run leaves behind."""
 
 import json
+import os
+import pwd
 import shutil
 
 import pytest
@@ -82,7 +84,10 @@ def test_remote_paths_start_at_home_and_may_hold_wildcards(world, tmp_path):
         if runner.direction == "pull":
             build(home / name, tree)
             world.build({})
-            runner.sync("-a", [f"~/{name}/*.log", f"{'~/' * (runner.engine == 'rsync')}{name}/c.txt"], world / "dst")
+            # The test server moves $HOME, but only its SFTP server starts there.
+            start = home if runner.engine == "sftp" else pwd.getpwuid(os.getuid()).pw_dir
+            plain = os.path.relpath(home / name / "c.txt", start)
+            runner.sync("-a", [f"~/{name}/*.log", plain], world / "dst")
             assert sorted(path.name for path in (world / "dst").rglob("*")) == [
                 "a.log",
                 "b c.log",
