@@ -131,8 +131,8 @@ def test_strangers_get_nothing_and_hold_nothing_up(monkeypatch):
                 tls.call([address[0]], address[1], tls.context_for(impostor, False), TOKEN, 20)
         assert not answering.done()
         near, _ = tls.call([address[0]], address[1], tls.context_for(ours, False), TOKEN, 20)
-        with near, answering.result() as far:
-            assert near.version() == far.version() == "TLSv1.3"
+        with contextlib.closing(near), contextlib.closing(answering.result()) as far:
+            assert near.tls.version() == far.tls.version() == "TLSv1.3"
         assert silent[0].recv(1) == silent[-2].recv(1) == b""
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address)
@@ -148,7 +148,7 @@ async def destination_and_its_socket(folder):
         answered = end.channel.second_reply()
         secured, _ = tls.call(["127.0.0.1"], port, tls.context_for(ours, False), TOKEN, 20)
         await answered
-        with secured:
+        with contextlib.closing(secured):
             yield end, secured
 
 
@@ -181,4 +181,6 @@ async def test_an_agent_asks_for_bbr(tmp_path, monkeypatch):
         pytest.skip("needs ss, and a kernel that allows BBR")
     monkeypatch.setenv("SSH_CONNECTION", "127.0.0.1 1 127.0.0.1 22")
     async with destination_and_its_socket(tmp_path) as (_, secured):
-        assert " bbr " in subprocess.check_output(["ss", "-Htin", f"sport = {secured.getpeername()[1]}"], text=True)
+        assert " bbr " in subprocess.check_output(
+            ["ss", "-Htin", f"sport = {secured.socket.getpeername()[1]}"], text=True
+        )

@@ -7,7 +7,9 @@ import random
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -92,6 +94,29 @@ def test_many_files_take_few_processes_and_logins(runner_for, shared_sshd, tmp_p
     assert list(differences(tmp_path / "many", tmp_path / "copy")) == []
     assert len(log.read_text().splitlines()) <= 16
     assert shared_sshd.logins() - logins <= 2
+
+
+@pytest.mark.parametrize(
+    ("top", "inner", "on_view"),
+    [(0o755, 0o755, True), (0o700, 0o755, False), (0o755, 0o711, False), (0o755, 0o777, False)],
+)
+def test_only_names_that_anyone_may_list_go_on_a_command_line(runner_for, tmp_path, top, inner, on_view):
+    (noting := tmp_path / "bin/rsync").parent.mkdir()
+    noting.write_text(f'#!/bin/sh\necho "$*" >>{tmp_path}/arguments\nexec {shutil.which("rsync")} "$@"\n')
+    noting.chmod(0o755)
+    runner = runner_for("push-rsync")
+    runner.env["PATH"] = f"{noting.parent}:{runner.env['PATH']}"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        (files := Path(folder, "source/-e/x:y")).mkdir(parents=True)
+        for name in ("telltale", "--delete", "#hash", "a*", "new\nline", "\udcff"):
+            (files / name).write_bytes(os.fsencode(name))
+        for path in files.parents[:2]:
+            path.chmod(0o755)
+        os.chmod(folder, top)
+        files.chmod(inner)
+        runner.sync("-a", f"{folder}/./source/", tmp_path / "copy")
+        assert list(differences(files.parents[1], tmp_path / "copy")) == []
+    assert (b"telltale" in (tmp_path / "arguments").read_bytes()) == on_view
 
 
 def test_one_session_and_a_talkative_shell_will_do(runner_for, source, tmp_path):

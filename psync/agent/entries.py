@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import zlib
+from itertools import repeat
 from typing import Any, Iterable, NamedTuple, Sequence
 
 from .frames import MAX_HEAD, ProtocolError, dumps, inflate, loads
@@ -135,7 +136,7 @@ def unpack(page: bytes) -> list[Entry]:
         if not 0 <= index < len(names) or b"\0" in (extra.target or b"") or not 0 <= extra.device < 1 << 64:
             raise ProtocolError("a listing with an impossible entry")
         extras[index] = extra
-    return [tuple.__new__(Entry, fields) for fields in zip(names, *columns, extras)]
+    return list(map(tuple.__new__, repeat(Entry), zip(names, *columns, extras)))
 
 
 _RANGES = [(0, 2 * UMASKED), (LEAVE, 1 << 32), (LEAVE, 1 << 32), (0, 1 << 63), (-(10**9) << 63, 10**9 << 63)]

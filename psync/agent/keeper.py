@@ -109,13 +109,20 @@ class Keeper:
         """Set each directory's metadata, and note it for the flush."""
 
         def finish(at: int, path: bytes, entry: Entry) -> None:
-            if self._target.writing.fsync:
+            if self._target.writing.fsync and not self._is_covered(path):
                 with contextlib.suppress(PermissionError):
                     self._note(readable(self._target.directory(path)))
             if stat.S_ISDIR(entry.mode):
                 self._target.attributes.apply_at(*self._place_of(path), entry)
 
         return self._each(batch, "set its metadata", finish)
+
+    def _is_covered(self, path: bytes) -> bool:
+        """Whether the whole file system of this directory will be flushed anyway."""
+        if len(self._changed) < _FEW:
+            return False
+        holder, name = self._place_of(path)
+        return os.lstat(name, dir_fd=holder).st_dev in self._devices
 
     def _note(self, fd: int) -> None:
         device = os.fstat(fd).st_dev

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain, repeat
 from typing import Iterable, Iterator, NamedTuple
 
 from .entries import Entry, pack, unpack
@@ -188,9 +189,10 @@ class Batch(NamedTuple):
             start += count
 
     def items(self) -> Iterator[tuple[int, bytes, Entry]]:
-        for directory, start, entries in self.groups():
-            for at, entry in enumerate(entries, start):
-                yield at, directory, entry
+        return chain.from_iterable(
+            zip(range(start, start + len(entries)), repeat(directory), entries)
+            for directory, start, entries in self.groups()
+        )
 
 
 class Coding(NamedTuple):

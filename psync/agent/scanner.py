@@ -16,11 +16,12 @@ from .entries import KIND, PAGE, PLAIN, Entry, Extra, join, pack, split
 from .filters import Filter, FilterError
 from .folding import has_twins
 from .handles import READ, Handles, list_names
-from .messages import BARE, EMPTY, IMPLIED, MOUNT, NAMED, PARTIAL, THROUGH_LINK, TWINS, Folder, Setup, fault
+from .messages import BARE, EMPTY, IMPLIED, MOUNT, NAMED, PARTIAL, THROUGH_LINK, TWINS, Column, Folder, Setup, fault
 from .sources import Picks, is_unsafe_link
 from .summing import Sum
 
 _NO_ENTRY = Entry(b"", stat.S_IFDIR | 0o777, 0, 0, 0, 0)
+_NO_IDS = Column([], b"")
 
 
 class Part(NamedTuple):
@@ -86,7 +87,7 @@ class Scanner:
 
     def scan(self, spot: Spot) -> Scan:
         path, total = spot.path, Sum(self._reading, self._is_source)
-        folder = Folder(path, spot.entry or _NO_ENTRY, spot.flags, *total.result(), [], 0, [], [], [], [], [])
+        folder = Folder(path, _NO_ENTRY, 0, b"", _NO_IDS, _NO_IDS, [], 0, [], [], [], [], [])  # it gathers the lists
         scan = Scan(folder, [], [])
         flags = spot.flags if any(part.whole for part in spot.parts) else spot.flags | PARTIAL
         try:
@@ -99,20 +100,21 @@ class Scanner:
             flags |= PARTIAL
             known = error if isinstance(error, OSError) else OSError(errno.EINVAL, str(error))
             folder.faults.append((b"", fault(0, known, "read this directory")))
-        entry = (spot.entry or _NO_ENTRY)._replace(name=b"")
+        entry = Entry(b"", *(spot.entry or _NO_ENTRY)[1:])
         total.note_acls(entry)
         digest, uids, gids = total.result()
         if not self._reading.numeric_ids:
             users, groups = self._told
             new_users = {entry.uid, *uids.ids, *total.acl_ids[ACL_USER]} - users
             new_groups = {entry.gid, *gids.ids, *total.acl_ids[ACL_GROUP]} - groups
-            folder.users.extend(accounts.user_names(new_users))
-            folder.groups.extend(accounts.group_names(new_groups))
-            users |= new_users
-            groups |= new_groups
+            if new_users or new_groups:
+                folder.users.extend(accounts.user_names(new_users))
+                folder.groups.extend(accounts.group_names(new_groups))
+                users |= new_users
+                groups |= new_groups
         flags |= 0 if spot.entry else BARE
         summed = Folder(path, entry, flags, digest, uids, gids, total.counts, total.size, *folder[8:])
-        return scan._replace(folder=summed)
+        return Scan(summed, scan.pages, scan.below)
 
     def _has_entries(self, path: bytes, part: Part) -> bool:
         return part.whole or path in self._picks[part.origin].names
@@ -268,7 +270,7 @@ class Scanner:
         descends = self._reading.recursive and not (flags and self._reading.one_file_system)
         whole = path in picks.opened or (source.part.whole and descends) or not self._is_source
         flags |= (THROUGH_LINK if followed and not self._is_source else 0) | (IMPLIED if implied else 0)
-        part = source.part._replace(whole=whole)
+        part = source.part if whole == source.part.whole else source.part._replace(whole=whole)
         if self._filter.merge_names and (not part.rule_files or part.rule_files[-1][0] != spot.path):
             part = part._replace(rule_files=(*part.rule_files, (spot.path, ())))
         scan.below.append(Spot(path, [part], entry, flags, seen.st_dev))

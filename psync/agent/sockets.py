@@ -19,9 +19,10 @@ from .messages import Keys, Pairing, Setup
 if TYPE_CHECKING:
     import ssl
 
+    from .secured import Secured
+
 Reply = Callable[[Any], None]
 _LISTENING = 30.0  # seconds, should the coordinator never say that the call has failed
-_CORK = getattr(socket, "TCP_CORK", None)
 
 
 class Wire:
@@ -34,7 +35,7 @@ class Wire:
         self._outgoing: queue.SimpleQueue[list[Bytes] | None] = queue.SimpleQueue()
         self._expected: queue.SimpleQueue[Callable[[Frame | str], None] | None] = queue.SimpleQueue()
         self._count = 0
-        self._socket: ssl.SSLSocket | None = None
+        self._socket: socket.socket | None = None
 
     def send(self, kind: int, value: object, body: Sequence[Bytes] = ()) -> None:
         self._count += 1
@@ -51,27 +52,22 @@ class Wire:
         self._expected.put(None)
         if self._socket:
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+                self._socket.shutdown(socket.SHUT_RDWR)
 
-    def serve(self, secured: ssl.SSLSocket) -> None:
-        with secured:
-            self._socket = secured
+    def serve(self, secured: Secured) -> None:
+        with secured.socket as self._socket:
             # The receiver notices silence; a sender may be held up by a slow disk there.
-            secured.settimeout(self._timeout / 2 if self._timeout and not self._sends else None)
+            secured.socket.settimeout(self._timeout / 2 if self._timeout and not self._sends else None)
             if self._sends:
                 self._keep_sending(secured)
             else:
                 self._keep_receiving(secured)
 
-    def _keep_sending(self, secured: ssl.SSLSocket) -> None:
+    def _keep_sending(self, secured: Secured) -> None:
         try:
             while parts := self._next_frame():
-                if _CORK:  # else each record of 16 KiB is a packet of its own
-                    secured.setsockopt(socket.IPPROTO_TCP, _CORK, 1)
                 for part in parts:
                     secured.sendall(part)
-                if _CORK:
-                    secured.setsockopt(socket.IPPROTO_TCP, _CORK, 0)
         except OSError as error:
             self.broken = error.strerror or str(error)
 
@@ -81,7 +77,7 @@ class Wire:
         except queue.Empty:
             return [frames.encode(frames.BEAT, 0, None)]
 
-    def _keep_receiving(self, secured: ssl.SSLSocket) -> None:
+    def _keep_receiving(self, secured: Secured) -> None:
         while take := self._expected.get():
             try:
                 take(self.broken or self._receive(secured))
@@ -89,28 +85,15 @@ class Wire:
                 self.broken = getattr(error, "strerror", None) or str(error)
                 take(self.broken)
 
-    def _receive(self, secured: ssl.SSLSocket) -> Frame:
+    def _receive(self, secured: Secured) -> Frame:
         while True:
-            header = frames.parse_header(bytes(_read(secured, frames.HEADER_SIZE)))
-            frame = frames.parse_frame(
-                header, bytes(_read(secured, header.head_size)), _read(secured, header.body_size)
-            )
+            header = frames.parse_header(bytes(secured.read(frames.HEADER_SIZE)))
+            frame = frames.parse_frame(header, bytes(secured.read(header.head_size)), secured.read(header.body_size))
             if frame.kind != frames.BEAT:
                 self._count += 1
                 if frame.ticket != self._count % (1 << 32):
                     raise ProtocolError("file data out of turn")
                 return frame
-
-
-def _read(secured: ssl.SSLSocket, size: int) -> bytearray:
-    data = bytearray(size)
-    view, done, read = memoryview(data), 0, secured.read
-    while done < size:
-        count: int = read(size - done, view[done:])  # type: ignore[assignment]
-        if not count:
-            raise OSError(errno.ECONNRESET, "the other agent closed it")
-        done += count
-    return data
 
 
 class Sockets:
@@ -135,7 +118,7 @@ class Sockets:
         listener = tls.bind(ports)
         port: int = listener.getsockname()[1]
 
-        def connect(wire: Wire) -> tuple[ssl.SSLSocket, str]:
+        def connect(wire: Wire) -> tuple[Secured, str]:
             return tls.answer(listener, context, pairing.token, _LISTENING, lambda: not wire.broken), ""
 
         self._pair(pairing, connect, reply)
@@ -145,15 +128,15 @@ class Sockets:
         tls, context = _load(pairing.keys, listens=False)
         self._pair(pairing, lambda _: tls.call(addresses, port, context, pairing.token, patience), reply)
 
-    def _pair(self, pairing: Pairing, connect: Callable[[Wire], tuple[ssl.SSLSocket, str]], reply: Reply) -> None:
+    def _pair(self, pairing: Pairing, connect: Callable[[Wire], tuple[Secured, str]], reply: Reply) -> None:
         wire = self._wires[pairing.token] = Wire(pairing.sends, self._setup.timeout)
 
         def work() -> None:
             try:
                 secured, address = connect(wire)
-                secured.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                secured.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with contextlib.suppress(OSError, AttributeError):  # after connecting, when no route overrides it
-                    secured.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+                    secured.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
             except OSError as error:
                 reply(["", error.strerror or str(error)])
             else:

@@ -19,6 +19,7 @@ import time
 from typing import Callable
 
 from .messages import Keys
+from .secured import Secured
 
 _MOST_WAITING = 200  # callers that have yet to send a token; past that the oldest is dropped
 _MOST_HANDSHAKES = 8
@@ -68,18 +69,19 @@ def _start(work: Callable[..., None], *arguments: object) -> None:
 
 def answer(
     listener: socket.socket, context: ssl.SSLContext, token: bytes, patience: float, wanted: Callable[[], bool]
-) -> ssl.SSLSocket:
+) -> Secured:
     """The first caller that proves to be the peer. The listener is closed by the time that this returns or raises."""
-    proven: queue.SimpleQueue[ssl.SSLSocket] = queue.SimpleQueue()
+    proven: queue.SimpleQueue[Secured] = queue.SimpleQueue()
     waiting: dict[socket.socket, bytes] = {}
     handshakes = threading.Semaphore(_MOST_HANDSHAKES)
     wake, woken = socket.socketpair()
 
     def shake_hands(caller: socket.socket) -> None:
         caller.settimeout(patience)
-        with contextlib.suppress(OSError), caller:
-            secured = context.wrap_socket(caller, server_side=True)
-            if hmac.compare_digest(secured.recv(len(token)), token):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            secured = Secured(stack.enter_context(caller), context, listens=True)
+            if hmac.compare_digest(secured.read(len(token)), token):
+                stack.pop_all()
                 proven.put(secured)
                 wake.send(b"!")
         handshakes.release()
@@ -128,26 +130,28 @@ def answer(
 
 def call(
     addresses: list[str], port: int, context: ssl.SSLContext, token: bytes, patience: float
-) -> tuple[ssl.SSLSocket, str]:
+) -> tuple[Secured, str]:
     """Try all the addresses at once; the connection, and the address that led to the peer."""
-    results: queue.SimpleQueue[tuple[ssl.SSLSocket, str] | OSError] = queue.SimpleQueue()
+    results: queue.SimpleQueue[tuple[Secured, str] | OSError] = queue.SimpleQueue()
 
     def attempt(address: str) -> None:
         try:
-            with socket.create_connection((address, port), patience) as plain:
+            with contextlib.ExitStack() as stack:
+                plain = stack.enter_context(socket.create_connection((address, port), patience))
                 plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 plain.sendall(token)
-                secured = context.wrap_socket(plain)
-            secured.sendall(token)
-            if secured.recv(1) != _CHOSEN:
-                raise OSError(errno.ECONNRESET, "the connection was closed")
+                secured = Secured(plain, context, listens=False)
+                secured.sendall(token)
+                if secured.read(1) != _CHOSEN:
+                    raise OSError(errno.ECONNRESET, "the connection was closed")
+                stack.pop_all()
             results.put((secured, address))
         except (OSError, UnicodeError) as error:
             results.put(OSError(errno.EHOSTUNREACH, getattr(error, "strerror", None) or str(error)))
 
     for address in addresses:
         _start(attempt, address)
-    result: tuple[ssl.SSLSocket, str] | OSError = OSError(errno.EHOSTUNREACH, "it has no address")
+    result: tuple[Secured, str] | OSError = OSError(errno.EHOSTUNREACH, "it has no address")
     for _ in addresses:
         result = results.get()
         if not isinstance(result, OSError):

@@ -1,12 +1,13 @@
 """Two entries in, what to do out. Pure."""
 
+import operator
 import stat
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain
 from typing import Literal
 
 from psync.agent.acls import ACLS
-from psync.agent.entries import KIND, LEAVE, PERMISSIONS, UMASKED, Entry, same_time, unpack
+from psync.agent.entries import KIND, LEAVE, PERMISSIONS, PLAIN, UMASKED, Entry, same_time, unpack
 from psync.agent.frames import ProtocolError
 from psync.agent.messages import Folder
 from psync.agent.sources import is_unsafe_link
@@ -17,15 +18,19 @@ from psync.options import Options
 Verdict = Literal["send", "place", "touch", "same"]
 
 
-def entries_of(pages: list[bytes]) -> Iterator[Entry]:
+def read_pages(pages: list[bytes]) -> Iterator[list[Entry]]:
     last = b""
     for page in pages:
         entries = unpack(page)
-        names = [last, *(entry.name for entry in entries)]
-        if any(before >= after for before, after in pairwise(names)):
+        names = [last, *map(operator.itemgetter(0), entries)]
+        if any(map(operator.ge, names, names[1:])):
             raise ProtocolError("a listing that is out of order, or names an entry twice")
         last = names[-1]
-        yield from entries
+        yield entries
+
+
+def entries_of(pages: list[bytes]) -> Iterator[Entry]:
+    return chain.from_iterable(read_pages(pages))
 
 
 def pair_up(source: list[bytes], dest: list[bytes]) -> Iterator[tuple[Entry | None, Entry | None]]:
@@ -121,6 +126,15 @@ class Comparer:
         if extra.xattrs:
             extra = extra._replace(xattrs=self._owners.translate_acls(extra.xattrs))
         return tuple.__new__(Entry, (name, mode, self._owners.users[uid], self._owners.groups[gid], size, mtime, extra))
+
+    def want_new(self, files: list[Entry]) -> list[Entry]:
+        """The same for many new entries, which most often are to be just as they are."""
+        _, _, uids, gids, _, _, extras = zip(*files, strict=True)
+        users, groups = self._owners.users, self._owners.groups
+        unmapped = all(users[uid] == uid for uid in set(uids)) and all(groups[gid] == gid for gid in set(gids))
+        if unmapped and self._options.perms and extras.count(PLAIN) == len(files):
+            return files
+        return [self.want(entry, None) for entry in files]
 
     def judge(self, want: Entry, old: Entry | None) -> tuple[Verdict, Diff]:
         regular = stat.S_ISREG(want.mode)

@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -17,8 +16,9 @@ _COUNTED = [field.name for field in fields(Counts)]
 
 
 def _count(counts: Counts, modes: list[int]) -> None:
-    for kind, count in Counter(modes).items():
-        setattr(counts, _COUNTED[slot(kind)], getattr(counts, _COUNTED[slot(kind)]) + count)
+    for kind in set(modes):
+        name = _COUNTED[slot(kind)]
+        setattr(counts, name, getattr(counts, name) + modes.count(kind))
 
 
 def was_made(fault: Fault) -> bool:

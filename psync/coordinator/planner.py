@@ -23,7 +23,7 @@ from psync.agent.messages import (
     Folder,
 )
 from psync.coordinator import guards
-from psync.coordinator.compare import Comparer, pair_up
+from psync.coordinator.compare import Comparer, pair_up, read_pages
 from psync.coordinator.context import Context
 from psync.coordinator.level import Level, Protection
 from psync.coordinator.march import March, Pair
@@ -234,6 +234,9 @@ class Planner:
         asked = self._context.asked
         whole = bool(asked and asked.is_whole(level.path))
         checks = asked if asked and (asked.filters or not whole) and not self._opened.dest.name else None
+        if not (pair.dest_pages or checks or level.spared or self._opened.dest.name):
+            await self._take_new(level, pair)
+            return
         extras: list[Entry] = []
         for count, (entry, old) in enumerate(paired, 1):
             if entry is None:
@@ -248,6 +251,13 @@ class Planner:
                 extras = []
                 await asyncio.sleep(0)
         self._hand_over(level, extras)
+
+    async def _take_new(self, level: Level, pair: Pair) -> None:
+        for number, entries in enumerate(read_pages(pair.source_pages)):
+            if number:
+                await asyncio.sleep(0)
+            self._sorter.take_new(level, entries)
+            self._hand_over(level, [])
 
     def _paired(self, pair: Pair) -> Paired:
         if name := self._opened.dest.name:  # a lone file, whose copy takes another name

@@ -65,11 +65,27 @@ class Sorter:
             return
         if verdict == "send":
             self.growth += entry.size - (old.size if old and not options.backup else 0)
-        chunk = self._chunks.get((verdict, late))
-        if chunk is None:
-            chunk = self._chunks[verdict, late] = self._new_chunk(level, verdict)
+        chunk = self._chunk(level, verdict, late)
         chunk.entries.append(want)
         chunk.diffs.append(diff)
+
+    def take_new(self, level: Level, entries: list[Entry]) -> None:
+        """Entries that the destination lacks. Plain files, the bulk of a first copy, are taken all at once."""
+        others = [entry for entry in entries if entry.mode & KIND != stat.S_IFDIR]
+        files = [entry for entry in others if entry.mode & KIND == stat.S_IFREG and not entry.extra.inode]
+        if len(files) < len(others) or self._comparer.is_choosy:
+            for entry in others:
+                self.take(level, entry, None)
+        elif files:
+            self.growth += sum([entry.size for entry in files])
+            chunk = self._chunk(level, "send", False)
+            chunk.entries += self._comparer.want_new(files)
+            chunk.diffs += [Diff.NEW] * len(files)
+
+    def _chunk(self, level: Level, kind: Kind, late: bool) -> Chunk:
+        if (kind, late) not in self._chunks:
+            self._chunks[kind, late] = self._new_chunk(level, kind)
+        return self._chunks[kind, late]
 
     def _new_chunk(self, level: Level, kind: Kind) -> Chunk:
         self._will_change(level)

@@ -2,9 +2,11 @@
 
 import asyncio
 import stat
+from bisect import bisect_left
 from collections.abc import Coroutine, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from psync.agent import temps
@@ -33,10 +35,17 @@ _ACTIONS: dict[Kind, Action] = {"send": "send", "place": "create", "touch": "tou
 class Load:
     """The entries of one task."""
 
+    most: int  # the weight at which it is full
     chunks: list[Chunk] = field(default_factory=list)
     count: int = 0
     size: int = 0
     weight: int = 0
+
+    def add(self, chunk: Chunk, size: int, weight: int) -> None:
+        self.chunks.append(chunk)
+        self.count += len(chunk.entries)
+        self.size += size
+        self.weight += weight
 
     def batch(self) -> Batch:
         return Batch.of((chunk.directory, chunk.entries) for chunk in self.chunks)
@@ -47,6 +56,17 @@ class Load:
 
 def _like(chunk: Chunk, kind: Kind, entries: list[Entry], diffs: list[Diff]) -> Chunk:
     return Chunk(kind, chunk.directory, chunk.after, chunk.temps, entries, diffs)
+
+
+def _part(chunk: Chunk, start: int, end: int) -> Chunk:
+    if end - start == len(chunk.entries):
+        return chunk
+    return replace(chunk, entries=chunk.entries[start:end], diffs=chunk.diffs[start:end])
+
+
+def _weight(entry: Entry, size: int) -> int:
+    xattrs = entry.extra.xattrs
+    return size + PER_ENTRY + (sum(len(value) + 64 for _, value in xattrs) if xattrs else 0)
 
 
 class Transfer:
@@ -134,33 +154,32 @@ class Transfer:
         if self._options.dry_run and chunk.kind != "adopt":
             self._done(chunk)
             return
-        moves, piece = chunk.kind == "send", self._pool.piece
+        moves = chunk.kind == "send"
         largest = self._pool.largest_whole if moves and self._in_spans else 1 << 63
         way = chunk.way if isinstance(chunk, Sorted) else chunk.kind
-        load, part = self._loads.get(way), None
-        for entry, diff in zip(chunk.entries, chunk.diffs, strict=True):
-            size = entry.size if moves else 0
-            if size > largest:
-                await self._admit(replace(chunk, entries=[entry], diffs=[diff]))
-                continue
-            if load is None:
-                load = self._loads[way] = Load()
-            if part is None:
-                load.chunks.append(part := replace(chunk, entries=[], diffs=[]))
-            part.entries.append(entry)
-            part.diffs.append(diff)
-            load.count += 1
-            load.size += size
-            load.weight += size + PER_ENTRY
-            if entry.extra.xattrs:
-                load.weight += sum(len(value) + 64 for _, value in entry.extra.xattrs)
-            if load.weight >= piece or load.count >= _MOST_ENTRIES:
-                while self._uncommitted > _MOST_UNCOMMITTED:
-                    await self._ease()
-                await self._pool.room()
-                self._raise_failure()
-                self._submit(way)
-                load = part = None
+        sizes = [entry.size * moves for entry in chunk.entries]
+        # Running totals, so that a batch is cut off by a search and not entry by entry.
+        totals = [0, *accumulate(map(_weight, chunk.entries, sizes))]
+        start = 0
+        for stop in (*(at for at, size in enumerate(sizes) if size > largest), len(sizes)):
+            while start < stop:
+                load = self._loads.get(way) or self._loads.setdefault(way, Load(self._pool.piece))
+                last = min(stop, start + _MOST_ENTRIES - load.count)
+                end = bisect_left(totals, totals[start] + load.most - load.weight, start + 1, last)
+                load.add(_part(chunk, start, end), sum(sizes[start:end]), totals[end] - totals[start])
+                start = end
+                if load.weight >= load.most or load.count >= _MOST_ENTRIES:
+                    await self._submit_in_turn(way)
+            if stop < len(sizes):
+                await self._admit(_part(chunk, stop, stop + 1))
+            start = stop + 1
+
+    async def _submit_in_turn(self, way: str) -> None:
+        while self._uncommitted > _MOST_UNCOMMITTED:
+            await self._ease()
+        await self._pool.room()
+        self._raise_failure()
+        self._submit(way)
 
     def _submit(self, kind: str) -> None:
         load = self._loads.pop(kind)
@@ -289,7 +308,8 @@ class Transfer:
             self._ledger.bytes_total -= entry.size * (kind == "send")
             if result.how == "copied":
                 copied.append(at)
-                self._done(_like(chunk, "place", [entry], [diff]))
+                untimed = Diff.NONE if self._options.times or diff is Diff.NEW else Diff.TIME_NOW
+                self._done(_like(chunk, "place", [entry], [diff | untimed]))
             else:
                 self._ledger.files_done += 1
                 if self._options.remove_source_files:

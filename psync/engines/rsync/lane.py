@@ -11,13 +11,15 @@ from psync.agent.messages import Batch, Coding, Fault, Large, Notes, Stamp
 from psync.engines.ends import Moved, Sent, Spans
 from psync.engines.rsync.changes import TOO_LONG, Faults, backup_flags, chown_flags, directory, is_too_long
 from psync.engines.rsync.complaints import is_full, read_complaints, unescape
+from psync.engines.rsync.naming import fit_command_line
 from psync.engines.rsync.server import Server, check_status
 from psync.engines.rsync.session import quote_path, words
-from psync.engines.rsync.worker import Ended, local_rsync, run_rsync
+from psync.engines.rsync.worker import Command, Ended, local_rsync, run_rsync
 from psync.errors import Exit, PsyncError
 from psync.options import Options
 
 _MARK = b"psync:"
+_WORTH_KEEPING = 1 << 20  # of a smaller file, no part is kept
 _RESUMABLE = 32 << 20  # under rrsync, a file from this size on is worth a process of its own
 _GONE = Fault(0, errno.ENOENT, "it is no longer a regular file")
 _REFUSED = Fault(0, errno.EPERM, "the server's rsync passed over it")
@@ -76,11 +78,13 @@ class RsyncLane:
         traffic = self._server.traffic
         before, faults = traffic.sent + traffic.received, _Faults()
         processes: dict[tuple[int, bytes | None], list[Entry]] = {}
+        resumes = not self.job.options.inplace and any(entry.size >= _WORTH_KEEPING for entry in entries)
         for entry in entries:
             if is_too_long(entry.name):
                 faults.writing[entry.name] = TOO_LONG
             else:
-                processes.setdefault((entry.extra.origin, self._partial_dir(entry, len(entries))), []).append(entry)
+                partial_dir = self._partial_dir(entry, len(entries)) if resumes else None
+                processes.setdefault((entry.extra.origin, partial_dir), []).append(entry)
         matched = 0
         for (origin, partial_dir), group in processes.items():
             matched += await self._copy(self.job.bases[origin], group, partial_dir, coding, faults)
@@ -103,11 +107,9 @@ class RsyncLane:
 
         rrsync makes it a single directory, where two files of one name would meet; so there each file has its own.
         """
-        if self.job.options.inplace:
-            return None
         if not self._is_confined:
             return temps.batch_pattern(self.job.name, "0" * 8) % 0
-        if entry.size < (_RESUMABLE if among > 1 else 1 << 20):
+        if among > 1 and entry.size < _RESUMABLE:
             return None
         return join(split(entry.name)[0], temps.partial_name(self.job.name, entry.name, "0" * 8))
 
@@ -117,9 +119,9 @@ class RsyncLane:
         """Returns the bytes that did not have to cross."""
         job, server, options = self.job, self._server, self.job.options
         # The plan has decided: whatever is named is sent, and no directory is touched.
-        flags = ["--ignore-times", "--no-implied-dirs", "--no-dirs", "--files-from=-", "--from0", *_keeping(options)]
+        flags = ["--ignore-times", "--no-implied-dirs", "--no-dirs", *_keeping(options)]
         flags += [f"--out-format={_MARK.decode()}%b:%n", "--stats", "--no-human-readable"]
-        flags += ["--no-relative"] if job.lone else []
+        flags += ["--no-relative" if job.lone else "--relative"]
         flags += [f"--timeout={server.timeout}"] if server.timeout else []
         flags += ["--compress", f"--compress-level={min(max(coding.level, 1), 6)}"] if coding.compressor else []
         receiving = [*backup_flags(options), *chown_flags(options)]
@@ -128,14 +130,18 @@ class RsyncLane:
             receiving.append(b"--partial-dir=" + kept)
         start, goal = os.path.join(base, b""), os.path.join(job.root, entries[0].name if job.lone else b"")
         arguments = [os.fsencode(flag) for flag in flags]
-        if job.pulls:
-            arguments += [*receiving, *[b"--fsync"] * (options.fsync and local_rsync().flushes), b"far:.", goal]
-        else:
-            arguments += [start, b"far:."]
-        far = ([], quote_path(start)) if job.pulls else (words(receiving), quote_path(goal))
         paths = {job.lone or entry.name: entry.name for entry in entries}
-        names = b"".join(b"./" + path + b"\0" for path in paths)  # a leading # or ; would make a comment
-        ended = await server.run(lambda: run_rsync(server, job.pulls, arguments, names, *far))
+        names = [b"./" + path for path in paths]  # so that none is read as a comment, an option or a host
+        listing, listed = [b"--files-from=-", b"--from0"], b"\0".join([*names, b""])
+        if job.pulls:
+            arguments += [*receiving, *[b"--fsync"] * (options.fsync and local_rsync().flushes)]
+            command = Command([*arguments, *listing, b"far:.", goal], listed)
+        elif fit_command_line(base, paths):
+            command = Command([*arguments, *names, b"far:."], directory=base)
+        else:
+            command = Command([*arguments, *listing, start, b"far:."], listed)
+        far = ([], quote_path(start)) if job.pulls else (words(receiving), quote_path(goal))
+        ended = await server.run(lambda: run_rsync(server, job.pulls, command, *far))
         matched = self._judge(ended, paths, faults)
         if partial_dir and self._is_confined and not ended.status:
             await self.dest.changes.remove([directory(partial_dir)], back_up=False)

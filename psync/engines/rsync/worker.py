@@ -39,7 +39,14 @@ def local_rsync() -> Program:
     version = tuple(map(int, found.groups())) if found else ()
     if not path or version < (3, 1):
         raise Unavailable("the rsync engine needs rsync 3.1 or later on this machine too; install it")
-    return Program(path, version >= (3, 2, 4))
+    return Program(os.path.abspath(path), version >= (3, 2, 4))
+
+
+@dataclass(frozen=True)
+class Command:
+    arguments: Sequence[bytes]
+    stdin: bytes = b""
+    directory: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -169,9 +176,7 @@ def _stop(child: subprocess.Popen[bytes], receives: bool) -> None:
             os.killpg(child.pid, signal.SIGTERM if receives else signal.SIGKILL)
 
 
-async def run_rsync(
-    server: Server, sends: bool, arguments: Sequence[bytes], names: bytes, far_options: list[bytes], far_path: bytes
-) -> Ended:
+async def run_rsync(server: Server, sends: bool, command: Command, far_options: list[bytes], far_path: bytes) -> Ended:
     """`sends`: the server does. `far_path` replaces rsync's remote path; it and `far_options` are quoted."""
     pump, (control, theirs) = _Pump(server), socket.socketpair()
     # RSYNC_* could add options, and messages are read in English.
@@ -179,7 +184,8 @@ async def run_rsync(
     with control:
         with theirs:
             child = subprocess.Popen(
-                [local_rsync().path, "-e", _remote_shell(theirs.fileno()), *arguments],
+                [local_rsync().path, "-e", _remote_shell(theirs.fileno()), *command.arguments],
+                cwd=command.directory,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -187,7 +193,7 @@ async def run_rsync(
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is ours to handle
             )
-        ended = _await_exit(child, names)
+        ended = _await_exit(child, command.stdin)
 
         def dismiss_shim() -> None:
             with contextlib.suppress(OSError):
@@ -195,12 +201,12 @@ async def run_rsync(
 
         try:
             await _readable(control, ended)
-            command, streams, *_ = socket.recv_fds(control, 1 << 16, 2)
+            asked, streams, *_ = socket.recv_fds(control, 1 << 16, 2)
             if len(streams) != 2:
                 return await asyncio.shield(ended)
             pump.adopt(*streams)
             pump.on_end = dismiss_shim
-            chosen = [word for word in command.split(b"\0")[:-2] if word not in (b"rsync", b"--server", b"--sender")]
+            chosen = [word for word in asked.split(b"\0")[:-2] if word not in (b"rsync", b"--server", b"--sender")]
             await pump.session.open(server.connection, server.command(sends, chosen + far_options, [far_path]))
             pump.listen()
             await asyncio.shield(pump.session.ended)
