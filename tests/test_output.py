@@ -231,6 +231,14 @@ def test_the_api_returns_the_summary_and_prints_nothing(tree, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_the_api_leaves_no_descriptor_open(tree):
+    psync.sync("src/", "first")
+    before = set(os.listdir("/dev/fd"))
+    for number in range(3):
+        psync.sync("src/", f"copy{number}")
+    assert len(os.listdir("/dev/fd")) <= len(before)
+
+
 async def test_the_api_works_inside_a_loop_and_from_a_thread(tree):
     assert psync.sync([b"src/dir", Path("src/link")], "ours", dry_run=True).created == Counts(1, 1, 1)
     assert (await asyncio.to_thread(psync.sync, "src/", "ours", delete=True)).deleted.files == 1

@@ -40,7 +40,14 @@ class PipeStream:
             os.close(end)
         self._loop.add_reader(self._stdout, self._read_output)
         self._loop.add_reader(self._stderr, self._read_errors)
+        self._keeper = self._loop.create_task(asyncio.Event().wait())
+        self._keeper.add_done_callback(self._shut_all)
         self.write(first)
+
+    def _shut_all(self, _: object) -> None:
+        """A loop cancels its tasks as it ends, which may be before the command has."""
+        for end in list(self._open):
+            self._shut(end)
 
     def discard(self) -> None:
         """The command never started; the receiver hears nothing."""
@@ -133,6 +140,7 @@ class PipeStream:
             self._read_errors()
         self._shut(self._stderr)
         self.close()
+        self._keeper.cancel()
         self._receiver.stream_closed(self._status, self._errors)
 
 

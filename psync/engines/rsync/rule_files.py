@@ -41,7 +41,8 @@ async def _fetch(server: Server, base: bytes, paths: list[bytes]) -> dict[bytes,
         flags = [b"--files-from=-", b"--from0", b"--ignore-missing-args", b"--chmod=u+rwX", b"--max-size=4m"]
         flags += [b"--timeout=%d" % server.timeout] if server.timeout else []
         names, top = b"".join(b"./" + path + b"\0" for path in paths), quote_path(os.path.join(base, b""))
-        ended = await server.run(lambda: run_rsync(server, True, [*flags, b"far:.", folder + b"/"], names, [], top))
+        command = Command([*flags, b"far:.", folder + b"/"], names)
+        ended = await server.run(lambda: run_rsync(server, True, command, [], top))
         if ended.status:
             said = [complaint.whole for complaint in read_complaints(map(unescape, ended.stderr.split(b"\n")))]
             raise PsyncError(Exit.FILE_IO, f"cannot read the rule files on {server.label}: {'; '.join(said[:3])}")
