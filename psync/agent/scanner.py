@@ -69,6 +69,8 @@ class Scanner:
         self._keep_dirlinks = setup.writing.keep_dirlinks and not is_source
         self._chmod = Chmod(reading.chmod) if reading.chmod and is_source else None
         self._filter = Filter(reading.rules, reading.delete_excluded)
+        # A relative path may lead through a directory that the rules exclude.
+        self._filters_dest = self._filter.symmetric and not reading.relative
         self._filters: dict[Part, Filter] = {}
         climbs = any(rule.kind == "dir-merge" and b"/" in rule.pattern for rule in reading.rules)
         self._reads_above = climbs and setup.picks is None
@@ -141,7 +143,8 @@ class Scanner:
         if found:
             part = part._replace(rule_files=(*part.rule_files, (path, tuple(found.items()))))
             folder.rule_files.extend(found.items())
-        return _Open(part, fd, inner, picks)
+        # As in rsync, per-directory files have no say in the entries that were named.
+        return _Open(part, fd, inner if part.whole else self._filter, picks)
 
     def _rebuilt(self, part: Part) -> Filter:
         """The filter that a directory inherits. Directories without rule files matter to rules that are not."""
@@ -204,7 +207,7 @@ class Scanner:
     ) -> tuple[list[Sequence[Any]], bool]:
         """The entries of these names, and whether all are regular files with nothing extra."""
         fd, lstat, regular = source.fd, os.lstat, stat.S_IFREG
-        filtered = bool(source.filter) and (self._is_source or source.filter.symmetric)
+        filtered = bool(source.filter) and (self._is_source or self._filters_dest)
         detailed = self._detailed or source.part.origin
         summed = self._reading.checksum and not (
             self._attributes.detailed

@@ -9,7 +9,7 @@ from typing import Literal
 from psync.agent.acls import ACLS
 from psync.agent.entries import KIND, LEAVE, PERMISSIONS, PLAIN, UMASKED, Entry, same_time, unpack
 from psync.agent.frames import ProtocolError
-from psync.agent.messages import Folder
+from psync.agent.messages import Adopted, Folder
 from psync.agent.sources import is_unsafe_link
 from psync.coordinator.owners import Owners
 from psync.events import Diff
@@ -156,6 +156,15 @@ class Comparer:
         if not self._timed.get(want.mode & KIND, options.times):
             diff |= Diff.TIME_NOW
         return "send" if regular else "place", diff
+
+    def against_earlier(self, want: Entry, earlier: Adopted) -> Diff:
+        """How a new entry is itemized when --link-dest holds another version of it."""
+        regular, diff = stat.S_ISREG(want.mode), self.metadata_diff(want, earlier.old)
+        if regular and earlier.how == "found":
+            return self.judge(want, earlier.old)[1]
+        if not self._timed.get(want.mode & KIND, self._options.times):
+            diff |= Diff.TIME_NOW
+        return diff if regular else diff | Diff.CONTENT
 
     def metadata_diff(self, want: Entry, old: Entry) -> Diff:
         diff = Diff.NONE

@@ -20,6 +20,7 @@ from psync.agent.messages import (
     TWINS,
     UNMAKABLE,
     Batch,
+    Fault,
     Folder,
 )
 from psync.coordinator import guards
@@ -35,6 +36,7 @@ from psync.events import Diff, Message
 _TURN = 0.002  # seconds
 _CHUNK = 1000  # entries
 _UNLISTED = Entry(b"", stat.S_IFDIR | 0o777 | UMASKED, LEAVE, LEAVE, 0, 0)
+_NOT_REPLACED = "it is no directory, and --no-implied-dirs leaves it as it is; -K follows a symlink to a directory"
 Paired = Iterable[tuple[Entry | None, Entry | None]]
 
 
@@ -142,6 +144,11 @@ class Planner:
             whole &= asked.is_whole(level.path)
         if parent and not old:
             level.skipped |= options.ignore_existing if name in parent.blocked else options.existing
+        implied = bool(source.flags & IMPLIED)
+        as_found = implied and not options.implied_dirs
+        if as_found and parent and name in parent.blocked and not level.skipped:
+            self._ledger.dest_fault(level.path, Fault(0, errno.ENOTDIR, _NOT_REPLACED))
+            level.skipped = True
         if level.skipped:
             return
         self._context.mounts.check_inner(source, old)
@@ -149,11 +156,10 @@ class Planner:
         level.guarded = bool(source.flags & EMPTY) and not options.allow_empty_source
         level.guarded |= bool(parent and parent.guarded)  # another source may keep it from being empty
 
-        implied = bool(source.flags & IMPLIED)
         wanted = bool(parent) or whole or (implied and self._may_imply_top())
-        if source.flags & BARE or (implied and not options.implied_dirs) or not wanted:
+        if source.flags & BARE or as_found or not wanted:
             level.want = _UNLISTED._replace(mode=0)
-            step = MirrorStep(level.path, _UNLISTED, True, Diff.NEW if parent else None)
+            step = MirrorStep(level.path, _UNLISTED, True, Diff.NEW if parent and not as_found else None)
         else:
             level.want = self._comparer.want(source.entry, old and old.entry)
             diff = self._comparer.metadata_diff(level.want, old.entry) if old else Diff.NEW

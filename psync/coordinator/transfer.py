@@ -297,7 +297,7 @@ class Transfer:
             kind: Kind = "send" if stat.S_ISREG(entry.mode) else "place"
             result = found.get(at)
             if result:  # as in rsync, an entry is itemized against the earlier copy
-                diff = self._comparer.judge(entry, result.old)[1] if diff is Diff.NEW else diff
+                diff = self._comparer.against_earlier(entry, result) if diff is Diff.NEW else diff
             if at in failed:
                 self._ledger.dest_fault(join(chunk.directory, entry.name), failed[at])
                 if not was_made(failed[at]):
@@ -308,8 +308,7 @@ class Transfer:
             self._ledger.bytes_total -= entry.size * (kind == "send")
             if result.how == "copied":
                 copied.append(at)
-                untimed = Diff.NONE if self._options.times or diff is Diff.NEW else Diff.TIME_NOW
-                self._done(_like(chunk, "place", [entry], [diff | untimed]))
+                self._done(_like(chunk, "place", [entry], [diff]))
             else:
                 self._ledger.files_done += 1
                 if self._options.remove_source_files:

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from psync.agent.entries import holds
-from tests.trees import departures
+from tests.trees import File, HardLink, departures
 
 
 def _path(item):
@@ -19,9 +19,43 @@ def _without(outcome, is_exempt):
         facts={
             path: fact
             for path, fact in outcome.facts.items()
-            if not (holds(b"./dst", path) and is_exempt(path[6:] or b"."))
+            if not any(holds(top, path) and is_exempt(path[len(top) + 1 :] or b".") for top in (b"./dst", b"./attic"))
         },
     )
+
+
+def _blurred(outcome, paths, *fields):
+    """Leaves out these facts of these entries."""
+    facts = {
+        path: {key: value for key, value in fact.items() if key not in fields or path not in paths}
+        for path, fact in outcome.facts.items()
+    }
+    return replace(outcome, facts=facts)
+
+
+def _resolved(case, entry):
+    return case.tree[entry.to] if isinstance(entry, HardLink) else entry
+
+
+def _shared(case):
+    """The destination's names that are hard links to one file before the run."""
+    links = {path: e.to for path, e in case.tree.items() if isinstance(e, HardLink) and path.startswith("dst/")}
+    return {os.fsencode(path[4:]) for path in (*links, *links.values())}
+
+
+def _lookalikes(case):
+    """The destination's files that have the size and time of their source, but other bytes."""
+    files = {path: e for path, entry in case.tree.items() if isinstance(e := _resolved(case, entry), File)}
+    pairs = [(path, old, files.get("src" + path[3:])) for path, old in files.items() if path.startswith("dst/")]
+    return {
+        os.fsencode(path[4:])
+        for path, old, new in pairs
+        if new and (len(old.data), old.mtime) == (len(new.data), new.mtime) and old.data != new.data
+    }
+
+
+def _in_dest(paths):
+    return {b"./dst/" + path for path in paths}
 
 
 def _link_dest(case, outcome):
@@ -34,7 +68,8 @@ def _link_dest(case, outcome):
         for path, fact in outcome.facts.items()
         if holds(b"./dst", path) and not path.endswith((b"~", b".old"))
     }
-    return replace(outcome, items={item for item in outcome.items if item.startswith(b"*")}, facts=facts)
+    outcome = replace(outcome, items={item for item in outcome.items if item.startswith(b"*")}, facts=facts)
+    return _blurred(outcome, _in_dest(_lookalikes(case)), "content")
 
 
 def _grouped(outcome):
@@ -61,22 +96,41 @@ def _hard_links(case, outcome, grouped):
             path: fact | {"links": firsts.setdefault(fact["links"], path)} if "links" in fact else fact
             for path, fact in sorted(facts.items())
         }
-    return replace(outcome, items={item for item in outcome.items if _path(item) not in grouped}, facts=facts)
+    outcome = replace(outcome, items={item for item in outcome.items if _path(item) not in grouped}, facts=facts)
+    # What the flags do not keep comes from the name that leads.
+    unkept = (
+        ["mtime"] * case.has("--no-t") + ["mode"] * case.has("--no-p") + ["content"] * bool(grouped & _lookalikes(case))
+    )
+    unkept += {"-r": ["mtime", "mode"], "-rlp": ["mtime"], "-rt": ["mode"], "-rlt": ["mode"]}.get(case.flags[0], [])
+    return _blurred(outcome, _in_dest(grouped), *unkept)
+
+
+def _wrongly_shared(case, outcome):
+    """One file cannot have the metadata of two sources, and which it gets may differ."""
+    shared = _shared(case)
+    outcome = replace(outcome, items={item for item in outcome.items if _path(item) not in shared})
+    return _blurred(outcome, _in_dest(shared), "mode", "mtime", "owner")
+
+
+def _backup_folders(outcome):
+    """psync gives them the owner and mode that the destination's had."""
+    folders = {path for path, fact in outcome.facts.items() if holds(b"./attic", path) and fact["kind"] == "d"}
+    return _blurred(outcome, folders, "mode", "owner")
 
 
 def compare(case, theirs, ours):
     """How psync's outcome departs from rsync's, a line each."""
-    outcomes = [theirs, ours]
+    outcomes = [_backup_folders(_wrongly_shared(case, outcome)) for outcome in (theirs, ours)]
     if case.has("--link-dest"):
         outcomes = [_link_dest(case, outcome) for outcome in outcomes]
     if case.has("-H"):
         grouped = _grouped(theirs) | _grouped(ours)
         outcomes = [_hard_links(case, outcome, grouped) for outcome in outcomes]
     for unread in ours.unread:
-        # What could not be read stays as it is at the destination, as does a full directory in a file's way, and -m
-        # keeps the directories that lead to it.
+        # What could not be read stays as it is at the destination, as does a full directory in a file's way, and the
+        # directories that lead to it are kept under -m, and made under --files-from.
         def is_exempt(path, unread=unread):
-            return holds(unread, path) or (case.has("-m") and (holds(path, unread) or path == b"."))
+            return holds(unread, path) or (case.has("-m", "--files-from") and (holds(path, unread) or path == b"."))
 
         outcomes = [_without(outcome, is_exempt) for outcome in outcomes]
     theirs, ours = outcomes

@@ -47,6 +47,14 @@ _GROUPS = [
     ["--remove-source-files -c"],  # psync always compares checksums before it removes a source
     ["-n"],
 ]
+# A flag, and those with which docs/rsync.md lists a difference that no allowance can describe.
+_NOT_COMPARED = [
+    ("-H", "--existing"),
+    ("--inplace", "--backup-dir=../attic"),
+    ("--remove-source-files", "-L"),
+    ("--safe-links", "-b"),
+    ("--safe-links", "--backup-dir=../attic"),
+]
 
 
 @dataclass(frozen=True)
@@ -173,6 +181,9 @@ def draw(seed):
         tree |= {top: Dir(mtime=chance.choice([THEN, EARLIER]))} | under(top, dest)
     if "--link-dest=../earlier" in flags:
         tree |= {"earlier": Dir()} | under(top.replace("dst", "earlier"), earlier)
+    for dropped, *together in _NOT_COMPARED:
+        if all(flag in flags for flag in together):
+            flags = [flag for flag in flags if flag != dropped]
     if "-b" in flags:  # psync keeps old backups even under --delete-excluded
         flags = ["--delete" if flag == "--delete-excluded" else flag for flag in flags]
     if "--link-dest=../earlier" in flags:  # the two cases that docs/rsync.md lists for it

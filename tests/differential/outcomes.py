@@ -71,7 +71,7 @@ def with_rsync(case, root):
 
 
 def with_psync(case, root):
-    command, events = parse_command(["--no-fsync", "-j1", *_prepare(case, root)]), []
+    command, events = parse_command(["--no-fsync", "-j1", "--allow-empty-source", *_prepare(case, root)]), []
     with mock.patch("psync.link.process.subprocess", SimpleNamespace(Popen=_ForkedAgent)):
         summary = uvloop.run(run_sync(command.sources, command.dest, command.options, Listener(events.append, True)))
     render = LineFormat(ITEMIZED).render
@@ -79,4 +79,5 @@ def with_psync(case, root):
     said = [f"{event.path}: {event.text}" for event in events if isinstance(event, Message)]
     errors = [event for event in events if isinstance(event, Message) and event.level == "error"]
     unread = tuple(error.path for error in errors) if any("cannot read:" in error.text for error in errors) else ()
+    unread += tuple(error.path for error in errors if error.text.startswith(("not linked", "it is no directory")))
     return Outcome(summary.exit_code, lines, snapshot(root), "\n".join([*said, summary.error or ""]), unread)

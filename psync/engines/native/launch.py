@@ -33,7 +33,8 @@ def command(python: str | None, sudo: bool, arguments: str = f'-X utf8 -c "{_STU
 
 def python_command(module: str, title: str) -> list[str]:
     """Runs one of our modules' `main` in a child that imports what this process does, but nothing of the user's."""
-    path = [*(entry for entry in sys.path if entry not in ("", os.getcwd())), str(shipping.FOLDER.parent.parent)]
+    ours, here = str(shipping.FOLDER.parent.parent), os.getcwd()
+    path = [entry for entry in (*(entry or here for entry in sys.path), ours) if entry != here or here == ours]
     code = f"import sys; sys.path[:] = {path!r}; from {module} import main; main()"
     return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, title]
 

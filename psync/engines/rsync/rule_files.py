@@ -11,7 +11,7 @@ from psync.engines.rsync.complaints import read_complaints, unescape
 from psync.engines.rsync.listing import Tree
 from psync.engines.rsync.server import Server
 from psync.engines.rsync.session import quote_path
-from psync.engines.rsync.worker import run_rsync
+from psync.engines.rsync.worker import Command, run_rsync
 from psync.errors import Exit, PsyncError
 
 _FURTHER = re.compile(rb"^(?::|dir-merge)[^ _]*[ _](.+?)\r?$", re.MULTILINE)

@@ -76,6 +76,7 @@ class Scanner:
         self._hashing = hashing
         self._is_source = setup.dest is None
         self._chmod = Chmod(reading.chmod) if reading.chmod and self._is_source else None
+        self._named_filter = Filter(reading.rules, reading.delete_excluded)  # without per-directory files
         self._reads_above = any(rule.kind == "dir-merge" and b"/" in rule.pattern for rule in reading.rules)
         self._follows_some = self._is_source and (
             reading.copy_links or reading.copy_dirlinks or reading.copy_unsafe_links
@@ -275,8 +276,9 @@ class Scanner:
         path, picks, is_dir = join(spot.path, name), self._picks[part.origin], stat.S_ISDIR(info.mode)
         entry = self._entry(name, info, extra._replace(origin=part.origin) if part.origin else extra)
         implied = self._is_source and not part.whole and path not in picks.picked
-        filters = part.filter and (self._is_source or part.filter.symmetric) and not implied
-        if filters and part.filter.hides(path, is_dir, picks.base):
+        rules = part.filter if part.whole else self._named_filter
+        filters = rules and (self._is_source or (rules.symmetric and not self._reading.relative)) and not implied
+        if filters and rules.hides(path, is_dir, picks.base):
             return None if self._is_source else _Row(entry, hidden=True)
         if not is_dir:
             return _Row(entry)
