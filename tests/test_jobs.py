@@ -37,6 +37,18 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
     assert loaded(tmp_path, "\ufeff\r\n" + text.replace("\n", "\r\n")) == clean
 
 
+def test_names_in_a_job_file_are_its_utf8_bytes_in_any_locale(site):
+    write(site.source / "né/café", b"left out")
+    write(site.source / "né/thé", b"copied")
+    site.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    hook = f'printf %s "$PSYNC_JOB" >{site.folder}/réussi'
+    site.job([f"{site.source}/né/"], args=["-a", "--exclude=café"], on_success=hook)
+    site.run()
+    assert os.listdir(site.dest) == ["thé"]
+    assert (site.folder / "réussi").read_text() == "nightly"
+    assert site.psync("history").stdout.count(" ok ") == 1
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [

@@ -66,16 +66,21 @@ def _time_limit(value: object) -> float:
     return seconds
 
 
+def as_argument(text: str) -> str:
+    """The string that reaches the system as the UTF-8 bytes of `text`, in any locale."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError("expected a string that is not empty")
-    return value
+    return as_argument(value)
 
 
 def _words(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
         raise ValueError('expected a list of strings, such as ["-a", "--delete"]')
-    return tuple(value)
+    return tuple(map(as_argument, value))
 
 
 def _one_or_more(value: object) -> tuple[str, ...]:

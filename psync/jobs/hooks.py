@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from subprocess import PIPE
 
-from psync.jobs.config import Job
+from psync.jobs.config import Job, as_argument
 from psync.state.history import Run
 
 _GRACE = 5.0  # seconds between SIGTERM and SIGKILL
@@ -37,7 +37,7 @@ async def run_hook(job: Job, key: str, run: Run, escape: Callable[[str], str]) -
     argv = getattr(job, key)
     if not argv:
         return None
-    told = {f"PSYNC_{name}": escape(str(value))[:8192] for name, value in _variables(run).items()}
+    told = {f"PSYNC_{name}": as_argument(escape(str(value))[:8192]) for name, value in _variables(run).items()}
     text = "".join(escape(line) + "\n" for line in _summary(run))
     try:
         # A session of its own, so that whatever it starts can be stopped with it.
