@@ -20,6 +20,7 @@ import psync
 from psync.cli.arguments import parse_command
 from psync.cli.console import Console, escape
 from psync.cli.report import Report
+from psync.cli.stats import closing_lines
 from psync.events import Change, Counts, Diff, Message, Progress, Summary
 
 needs_rsync = pytest.mark.skipif(not shutil.which("rsync"), reason="needs rsync")
@@ -254,3 +255,11 @@ def test_the_api_raises_with_the_exit_code(args, code, words):
 def test_importing_the_package_imports_nothing_else():
     code = "import sys, psync; print(sorted(name for name in sys.modules if name.startswith(('psync', 'asyncio'))))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "['psync', 'psync.version']\n"
+
+
+def test_a_local_copy_counts_what_it_copied_as_sent():
+    local = Summary(Counts(files=1), Counts(files=1), Counts(), total_bytes=4000, literal_bytes=1000, seconds=2)
+    assert closing_lines(local, 1, False) == [
+        "sent 1,000 bytes  received 0 bytes  500.00 bytes/sec",
+        "total size is 4,000  speedup is 4.00",
+    ]

@@ -13,7 +13,7 @@ from psync.state.history import Run, job_names, recent
 
 
 def history(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this job's runs.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Only this job's runs.")] = None,
     limit: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="How many runs to list.")] = 20,
     failed: Annotated[bool, typer.Option("--failed", help="Only runs that did not succeed.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

@@ -21,7 +21,7 @@ CONTEXT_SETTINGS = {"help_option_names": ["-h", "--help"], "ignore_unknown_optio
 
 
 def run(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[NAME]... [FLAG]...", show_default=False)] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="NAME|FLAG", hidden=True)] = None,
     everything: Annotated[bool, typer.Option("--all", help="Run every job.")] = False,
     dry_run: Annotated[bool, typer.Option("-n", "--dry-run", help="List the changes; run no hook.")] = False,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="Default: ~/.config/psync/jobs.toml.")] = None,

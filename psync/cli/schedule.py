@@ -14,7 +14,7 @@ from psync.jobs.config import choose, job_file, load_jobs, time_of_day
 
 def schedule(
     at: Annotated[str, typer.Option(metavar="HH:MM", help="The time of day to start at.")],
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The job.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="The job.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Run every job, in order.")] = False,
     cron: Annotated[bool, typer.Option("--cron", help="Print a crontab line instead.")] = False,
     config: Annotated[str | None, typer.Option(metavar="FILE", help="Default: ~/.config/psync/jobs.toml.")] = None,

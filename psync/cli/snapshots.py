@@ -25,7 +25,7 @@ _FLAGS = ("rsh", "identity", "port", "contimeout", "timeout", "remote_python", "
 
 
 def snapshots(
-    words: Annotated[list[str], typer.Argument(metavar="DEST [FLAG]...", show_default=False)],
+    words: Annotated[list[str], typer.Argument(metavar="DEST|FLAG", hidden=True)],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List the snapshots in DEST, oldest first. It needs no job file and no history.

@@ -17,6 +17,11 @@ def _by_kind(counts: Counts, level: int) -> str:
     return number(counts.total, level) + (f" ({detail})" if detail else "")
 
 
+def _sent(summary: Summary) -> int:
+    """A local copy has no traffic. rsync counts what it copied as sent, and scripts read that."""
+    return summary.bytes_sent or summary.literal_bytes
+
+
 def detail_lines(summary: Summary, level: int) -> list[str]:
     plain = min(level, 1)
     return [
@@ -31,16 +36,16 @@ def detail_lines(summary: Summary, level: int) -> list[str]:
         "File list size: 0",  # there is no list: it is streamed, and rsync prints 0 for its own streamed list too
         f"File list generation time: {summary.plan_seconds:.3f} seconds",
         "File list transfer time: 0.000 seconds",
-        f"Total bytes sent: {number(summary.bytes_sent, level)}",
+        f"Total bytes sent: {number(_sent(summary), level)}",
         f"Total bytes received: {number(summary.bytes_received, level)}",
     ]
 
 
 def closing_lines(summary: Summary, level: int, dry_run: bool) -> list[str]:
-    traffic = summary.bytes_sent + summary.bytes_received
+    traffic = _sent(summary) + summary.bytes_received
     rate = number(traffic / summary.seconds if summary.seconds else 0, level, decimals=2)
     speedup = number(summary.total_bytes / max(traffic, 1), min(level, 1), decimals=2)
-    sent, received = number(summary.bytes_sent, level), number(summary.bytes_received, level)
+    sent, received = number(_sent(summary), level), number(summary.bytes_received, level)
     return [
         f"sent {sent} bytes  received {received} bytes  {rate} bytes/sec",
         f"total size is {number(summary.total_bytes, level)}  speedup is {speedup}{' (DRY RUN)' * dry_run}",

@@ -25,7 +25,7 @@ class Standing:
 
 
 def status(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Default: every job.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="NAME", help="Default: every job.")] = None,
     max_age: Annotated[str | None, typer.Option(metavar="TIME", help="Fail unless each succeeded within it.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     prometheus: Annotated[bool, typer.Option("--prometheus", help="Print Prometheus metrics.")] = False,
