@@ -161,6 +161,23 @@ def test_an_overlapping_run_exits_75_and_other_jobs_leave_the_partial_file_alone
     assert filecmp.cmp(tmp_path / "source/big", tmp_path / "dest/inner/big", shallow=False)
 
 
+@pytest.mark.parametrize("route", ["local", "push"])
+def test_a_dead_runs_partial_directories_go_even_where_nothing_is_left_to_send(runner_for, tmp_path, route):
+    runner, ends = runner_for(route), (f"{tmp_path}/source/", tmp_path / "dest")
+    for name in ("emptied", "stale", "foreign"):
+        (tmp_path / "source" / name).mkdir(parents=True)
+    runner.sync(["-a"], *ends)
+    for name in ("emptied", "stale", "foreign"):
+        (tmp_path / "dest" / name / ".part").mkdir()
+    (tmp_path / "dest/stale/.part" / temps.partial_name("0" * 8, b"gone", "1" * 8).decode()).write_bytes(b"half")
+    (tmp_path / "dest/foreign/.part/notes").write_bytes(b"not psync's")
+    runner.sync(["-a", "--partial-dir=./.part/"], *ends)
+    assert [str(path.relative_to(tmp_path)) for path in tmp_path.glob("dest/*/.part")] == ["dest/foreign/.part"]
+    assert (tmp_path / "dest/foreign/.part/notes").read_bytes() == b"not psync's"
+    assert (tmp_path / "dest/stale").stat().st_mtime_ns == (tmp_path / "source/stale").stat().st_mtime_ns
+    assert b"one name" in runner.sync(["-a", "--partial-dir=stale/.part"], *ends, code=1).stderr
+
+
 def test_it_syncs_with_nowhere_to_keep_state(runner_for, tmp_path):
     runner, ends = runner_for("local"), make_source(tmp_path, 5)
     runner.env.update(XDG_STATE_HOME="/proc/none", HOME="/proc/none", TMPDIR="/proc/none")

@@ -226,10 +226,9 @@ class Keeper:
                         ours = temps.job_of(name) == writing.job
                         if temps.stem(name) not in spared if ours else not temps.is_live(directory, name):
                             _discard_whole(directory, name)
-            while inner and inner != path:
+            if inner:
                 with contextlib.suppress(OSError):
-                    os.rmdir(split(inner)[1], dir_fd=self._target.directory(split(inner)[0]))
-                inner = split(inner)[0]
+                    os.rmdir(partial_dir, dir_fd=self._target.directory(path))
 
     def look_up(self, users: list[str], groups: list[str]) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
         return accounts.look_up(users, groups)

@@ -67,6 +67,7 @@ class Scanner:
         self._attributes = attributes
         self._is_source = is_source
         self._keep_dirlinks = setup.writing.keep_dirlinks and not is_source
+        self._partial_dir = None if is_source else setup.writing.partial_dir
         self._chmod = Chmod(reading.chmod) if reading.chmod and is_source else None
         self._filter = Filter(reading.rules, reading.delete_excluded)
         # A relative path may lead through a directory that the rules exclude.
@@ -162,6 +163,8 @@ class Scanner:
         if temps.PREFIX in joined:
             folder.temps.extend(filter(temps.is_temp, () if self._is_source else names))
             names = [name for name in names if not temps.is_temp(name)]
+        if self._partial_dir and self._partial_dir in names:
+            folder.temps.append(self._partial_dir)
         if path in source.picks.named and source.part.whole:
             flags |= NAMED | (EMPTY if names in ([], [b"lost+found"]) else 0)
         return names, flags

@@ -230,10 +230,13 @@ class _Draft:
                 self.rules.append(
                     Rule("exclude", b"*" + re.sub(rb"[*?[\\]", rb"\\\g<0>", settings["suffix"]), side="r")
                 )
-        if settings.get("partial_dir") == b".":
-            del settings["partial_dir"]
         if not settings.get("partial_dir", b"/").startswith(b"/"):
-            self.rules.append(Rule("exclude", os.path.normpath(settings["partial_dir"]) + b"/", "sr", perishable=True))
+            name = os.path.normpath(settings.pop("partial_dir"))
+            if b"/" in name or name == b"..":  # removing it afterwards could take a directory of the user's with it
+                raise _usage("--partial-dir must be one name, such as .partial, or an absolute path")
+            if name != b".":
+                settings["partial_dir"] = name
+                self.rules.append(Rule("exclude", name + b"/", "sr", perishable=True))
 
     def display(self, options: Options) -> Display:
         settings, info = self.settings, self.info

@@ -99,19 +99,24 @@ class Executor:
             group, faults = flying.popleft()
             settle(group, {fault.at: fault for fault in await faults})
 
-        for group in groups:
-            if self._dry:
-                settle(group, {})
-                continue
-            started = start(group)
-            if isinstance(started, Task):
-                self._context.plan.expected += len(group) * PER_ENTRY
-                started = self._context.pool.submit(started.weighing(len(group) * PER_ENTRY))
-            flying.append((group, started))
-            while len(flying) > _AHEAD * len(self._context.pool.fleet.slots):
+        try:
+            for group in groups:
+                if self._dry:
+                    settle(group, {})
+                    continue
+                started = start(group)
+                if isinstance(started, Task):
+                    self._context.plan.expected += len(group) * PER_ENTRY
+                    started = self._context.pool.submit(started.weighing(len(group) * PER_ENTRY))
+                flying.append((group, started))
+                while len(flying) > _AHEAD * len(self._context.pool.fleet.slots):
+                    await land()
+            while flying:
                 await land()
-        while flying:
-            await land()
+        finally:
+            for _, abandoned in flying:  # a lost link fails them all, and asyncio prints each error that nobody took
+                if asyncio.isfuture(abandoned):
+                    abandoned.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     async def _mirror(self) -> None:
         plan, flying = self._plan, asyncio.Queue[tuple[list[MirrorStep], Awaitable[list[Fault]] | None] | None](_AHEAD)
