@@ -139,12 +139,12 @@ def test_strangers_get_nothing_and_hold_nothing_up(monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def destination_and_its_socket(folder):
+async def destination_and_its_socket(folder, long_rtt=0):
     """A real agent, and the source's end of its direct socket."""
     ours, theirs = make_keys()
     setup = common_setup(Options(), "0" * 8)._replace(dest=os.fsencode(folder) + b"/")
     with contextlib.closing(await AgentSite(None).open_end(None, setup)) as end:
-        port = await end.ask("sockets", "listen", "int", Pairing(TOKEN, theirs, sends=False), None)
+        port = await end.ask("sockets", "listen", "int", Pairing(TOKEN, theirs, False, long_rtt), None)
         answered = end.channel.second_reply()
         secured, _ = tls.call(["127.0.0.1"], port, tls.context_for(ours, False), TOKEN, 20)
         await answered
@@ -175,12 +175,13 @@ async def test_the_other_agent_can_only_fill_the_files_that_were_named(tmp_path,
     assert os.listdir(tmp_path) == ["named"]
 
 
-async def test_an_agent_asks_for_bbr(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_long", [True, False])
+async def test_an_agent_asks_for_bbr_on_a_long_link(tmp_path, monkeypatch, is_long):
     allowed = Path("/proc/sys/net/ipv4/tcp_allowed_congestion_control")
     if not (shutil.which("ss") and allowed.exists() and "bbr" in allowed.read_text()):
         pytest.skip("needs ss, and a kernel that allows BBR")
     monkeypatch.setenv("SSH_CONNECTION", "127.0.0.1 1 127.0.0.1 22")
-    async with destination_and_its_socket(tmp_path) as (_, secured):
-        assert " bbr " in subprocess.check_output(
-            ["ss", "-Htin", f"sport = {secured.socket.getpeername()[1]}"], text=True
-        )
+    async with destination_and_its_socket(tmp_path, long_rtt=1e-6 if is_long else 1) as (_, secured):
+        shown = subprocess.check_output(["ss", "-Htin", f"sport = {secured.socket.getpeername()[1]}"], text=True)
+    usual = allowed.with_name("tcp_congestion_control").read_text().strip()
+    assert f" {'bbr' if is_long else usual} " in shown

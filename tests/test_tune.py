@@ -8,8 +8,9 @@ import pytest
 
 from psync.agent.messages import Machine
 from psync.tune.advice import advise
+from psync.tune.compression import Compression
 from psync.tune.controller import Controller, Memo
-from psync.tune.evidence import Sample, Strain
+from psync.tune.evidence import Reading, Sample, Strain
 from psync.tune.facts import CHANNEL_WINDOW, KIB, MIB, Facts, Shape
 from psync.tune.findings import Findings, Rates
 from psync.tune.load import Load
@@ -192,6 +193,13 @@ def test_a_memo_of_another_version_or_shape_is_ignored(stored):
 )
 def test_compression_follows_the_limit(facts, world, level):
     assert Run(facts, world, compressor="zstd").go(20).controller.compression.level == level
+
+
+def test_compression_is_not_raised_on_a_guess():
+    facts, compression = push(0.0005), Compression("zstd")
+    unmetered = Sample(0.5, delivered=10**7, content=10**7, wire=10**6)
+    assert not compression.observe(0.5, Reading([Sample(0.0), unmetered]), facts)
+    assert compression.observe(1, Reading([Sample(0.0), replace(unmetered, source=Strain(0.1, 0.1))]), facts)
 
 
 def test_a_lane_holds_more_than_slow_start_can_take_and_less_once_it_slows():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Callable, NamedTuple
+from typing import Callable, Tuple
 
 from . import system
 from .handles import readable
@@ -15,11 +15,8 @@ _FEW = 8  # up to this many files are flushed one by one, which spares a busy fi
 _OLDEST = 1.0  # seconds that a written file waits while more work keeps coming
 
 
-class Staged(NamedTuple):
-    at: int
-    temp: bytes  # empty if there is nothing to rename
-    path: bytes
-    name: bytes
+# A file's place in its request, its temporary name (empty if there is nothing to rename), its directory and name.
+Staged = Tuple[int, bytes, bytes, bytes]
 
 
 class Ticket:
@@ -107,7 +104,7 @@ class Committer:
                 finally:
                     os.close(fd)
             if failures:
-                ticket.faults += [fault(staged.at, failures[0], "flush") for staged in ticket.staged]
+                ticket.faults += [fault(at, failures[0], "flush") for at, *_ in ticket.staged]
                 ticket.lost = True
 
     def _finish(self, group: list[Ticket]) -> None:
@@ -124,8 +121,8 @@ class Committer:
         ticket.reply(ticket.faults)
 
     def _drop(self, ticket: Ticket) -> None:
-        for staged in ticket.staged:
-            self._target.discard(staged.path, staged.temp)
+        for _, temp, path, _ in ticket.staged:
+            self._target.discard(path, temp)
 
 
 def install_all(target: Target, files: list[Staged]) -> list[Fault]:

@@ -272,6 +272,7 @@ class Pairing(NamedTuple):
     token: bytes  # random, and known only to the two agents
     keys: Keys
     sends: bool
+    long_rtt: float  # seconds from which BBR pays; on a shorter link its pacing only costs processor time
 
 
 class Landed(NamedTuple):

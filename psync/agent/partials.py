@@ -19,7 +19,7 @@ from typing import Iterator
 from . import content, system, temps
 from .attributes import change_mode, creation_mode
 from .coding import hasher, unseal
-from .committer import Committer, Staged, Ticket, install_all
+from .committer import Committer, Ticket, install_all
 from .entries import PERMISSIONS, join
 from .frames import Bytes, ProtocolError
 from .handles import READ, Handles, list_names
@@ -245,12 +245,12 @@ class Partials:
                 except OSError as error:
                     ticket.faults.append(attribute_fault(0, error))
                 self._committer.take(ticket, os.dup(fd), self._committer.watch(self._target.directory(file.directory)))
-            ticket.staged.append(Staged(0, temp, file.directory, file.entry.name))
+            ticket.staged.append((0, temp, file.directory, file.entry.name))
         except OSError as error:
             ticket.faults.append(fault(0, error, "write"))
         self._committer.add(ticket)
 
     def publish_large(self, file: Large) -> list[Fault]:
         """Under --delay-updates: rename a file that was committed earlier."""
-        staged = Staged(0, self._name(file, sealed=True), file.directory, file.entry.name)
+        staged = 0, self._name(file, sealed=True), file.directory, file.entry.name
         return install_all(self._target, [staged])

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import queue
 import socket
+import sys
 from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from . import frames
@@ -136,7 +137,8 @@ class Sockets:
                 secured, address = connect(wire)
                 secured.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 with contextlib.suppress(OSError, AttributeError):  # after connecting, when no route overrides it
-                    secured.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+                    if _round_trip(secured.socket) >= pairing.long_rtt:
+                        secured.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
             except OSError as error:
                 reply(["", error.strerror or str(error)])
             else:
@@ -148,6 +150,11 @@ class Sockets:
     def hang_up(self, token: bytes) -> None:
         if token in self._wires:
             self._wires.pop(token).hang_up()
+
+
+def _round_trip(connected: socket.socket) -> float:
+    """The least that Linux has seen, in seconds: tcpi_min_rtt."""
+    return int.from_bytes(connected.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 152)[148:], sys.byteorder) / 1e6
 
 
 def _load(keys: Keys, listens: bool) -> tuple[Any, ssl.SSLContext]:

@@ -10,7 +10,7 @@ from typing import Callable
 from . import content, temps
 from .attributes import creation_mode
 from .coding import unseal
-from .committer import Committer, Staged, Ticket, install_all
+from .committer import Committer, Ticket, install_all
 from .entries import LEAVE, Entry
 from .frames import Bytes, ProtocolError
 from .messages import INCOMPLETE, UNSUPPORTED, Batch, Coding, Fault, Notes, fault
@@ -45,14 +45,13 @@ class Writer:
         """Make one file and stage it. `fill(fd)` writes its content, and returns the version that it wrote."""
         target, fd = self._target, -1
         try:
-            target.announce()
-            directory = target.directory(path)
             if path != self._path:
-                self._path, self._device, self._owner = path, self._committer.watch(directory), None
+                target.announce()
+                self._path, self._device, self._owner = path, self._committer.watch(target.directory(path)), None
             if target.writing.inplace:
                 temp, fd = b"", target.open_in_place(path, entry.name, creation_mode(entry))
             else:
-                fd = os.open(temp, CREATE, creation_mode(entry), dir_fd=directory)
+                fd = os.open(temp, CREATE, creation_mode(entry), dir_fd=target.directory(path))
             entry = fill(fd)
             if target.writing.inplace or target.writing.sparse:
                 os.ftruncate(fd, entry.size)
@@ -67,7 +66,7 @@ class Writer:
                 ticket.faults.append(attribute_fault(at, error))
             fd, written = -1, fd
             self._committer.take(ticket, written, self._device)
-            ticket.staged.append(Staged(at, temp, path, entry.name))
+            ticket.staged.append((at, temp, path, entry.name))
         except BaseException as error:
             if fd >= 0:
                 os.close(fd)
@@ -144,7 +143,7 @@ class Writer:
         """Under --delay-updates: rename these files of a batch that was written earlier."""
         pattern, chosen = temps.batch_pattern(self._target.writing.job, batch.token), set(places)
         items = [item for item in batch.items() if item[0] in chosen and stat.S_ISREG(item[2].mode)]
-        return install_all(self._target, [Staged(at, pattern % at, path, entry.name) for at, path, entry in items])
+        return install_all(self._target, [(at, pattern % at, path, entry.name) for at, path, entry in items])
 
 
 def _put_sparse(fd: int, start: int, data: Bytes) -> None:

@@ -15,6 +15,7 @@ from psync.errors import PsyncError
 from psync.tune.evidence import Sample, Strain
 
 _METER_INTERVAL = 0.4
+_FIRST_INTERVAL = 0.15  # so that the tuner's first reading has the agents' figures
 
 
 async def _usage(end: End) -> Usage:
@@ -67,7 +68,7 @@ class Sampler:
         """Asks one lane's agents again and again. An answer waits its turn behind file content."""
         before = Usage(), Usage()
         while True:
-            await asyncio.sleep(_METER_INTERVAL)
+            await asyncio.sleep(_METER_INTERVAL if self._source != Strain() else _FIRST_INTERVAL)
             for slot in self._pool.fleet.slots[:2][-1:]:  # not the first if there is another: that one also walks
                 with contextlib.suppress(PsyncError, ProtocolError, OSError):
                     after = await slot.berth.crew.run(slot.number, read_meters, (), lambda size: None)

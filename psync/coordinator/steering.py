@@ -116,7 +116,7 @@ class Steering:
         facts = replace(facts, rtt=pool.rtt, connection_cap=pool.fleet.most_connections or options.max_connections)
         if isinstance(opened.lane, SocketLane):
             allowed = sysctl(facts.sender, "net.ipv4.tcp_allowed_congestion_control")
-            return replace(facts, direct=True, bbr="bbr" in allowed.split())
+            return replace(facts, direct=True, bbr=facts.is_long and "bbr" in allowed.split())
         # Our own client grants a wide window, so sshd's binds only what it receives. The system's ssh has the same.
         if self._pushes or not tcp:
             facts = replace(facts, channel_window=CHANNEL_WINDOW)

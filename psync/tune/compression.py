@@ -30,7 +30,9 @@ class Compression:
             level = self._levels[at + 1]
             cores = min(facts.sender.cores or 1, reading.shape.lanes)
             has_time = reading.content < 0.3 * cores * self._speeds[level] and reading.source.machine < 0.6
-            if at and (self._is_recent(level, now) or not has_time):
+            # Until the agents have reported, busy processors look like a full link.
+            is_sure = reading.source.working or reading.is_queued(facts) or cause != "link"
+            if at and (self._is_recent(level, now) or not (has_time and is_sure)):
                 return False
         else:
             return False
