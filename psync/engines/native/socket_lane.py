@@ -14,8 +14,8 @@ from psync.engines.ends import Moved, Sent, SourceError, Spans
 from psync.engines.native.channel import checked
 from psync.engines.native.end import AgentEnd
 from psync.errors import Exit, LinkLost
-from psync.tune.facts import SHORT_RTT
 
+_BBR_RTT = 0.01  # seconds
 _PORT_PAUSE = 0.1  # seconds before another try for a port, which other lanes hold only while they pair
 
 
@@ -55,8 +55,8 @@ class SocketLane:
     async def _pair(self) -> str:
         meeting = self._rendezvous
         sides = [
-            (self.source, Pairing(self._token, meeting.keys[0], sends=True, long_rtt=SHORT_RTT)),
-            (self.dest, Pairing(self._token, meeting.keys[1], sends=False, long_rtt=SHORT_RTT)),
+            (self.source, Pairing(self._token, meeting.keys[0], sends=True, long_rtt=_BBR_RTT)),
+            (self.dest, Pairing(self._token, meeting.keys[1], sends=False, long_rtt=_BBR_RTT)),
         ]
         (caller, calling), (listener, listening) = sides if meeting.remote[1] else reversed(sides)
         deadline = time.monotonic() + meeting.patience
