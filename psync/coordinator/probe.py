@@ -117,7 +117,9 @@ class _Probe:
 
     async def _one(self, up: bool) -> Rates:
         """One channel with the system's own congestion control, which is what rsync or scp gets."""
-        pump, connection = Pump([self._ends[0].channel], self._rtt, up), self._connections[0]
+        # An upload takes an unused connection: cubic reads a download's steady requests as the end of slow start.
+        index = len(self._connections) - 1 if up else 0
+        pump, connection = Pump([self._ends[index].channel], self._rtt, up), self._connections[index]
         before = connection.tcp_info()
         rate = await pump.measure(min(max(16 * self._rtt, 1.5), 3.5))
         after, loss = connection.tcp_info(), 0.0
